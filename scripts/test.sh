@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Install what is missing, then run the tests. Arguments go to pytest: scripts/test.sh -m 'not engines'
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/install.sh
+# The Slurm tests start a throw-away cluster, which takes root. For other users they are skipped.
+if ((EUID == 0)) && command -v apt-get >/dev/null && ! PATH=$PATH:/usr/sbin hash slurmctld slurmd sbatch munged 2>/dev/null; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends slurmctld slurmd slurm-client munge
+fi
+exec .venv/bin/python -m pytest "$@"

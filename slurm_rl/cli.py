@@ -1,0 +1,41 @@
+"""The `slurm-rl` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+
+from slurm_rl.errors import InputError, RunError
+
+# Each module has main(arguments), and is imported only when its command is used.
+COMMANDS = {"launch": ("slurm_rl.launch.command", "submit a run, or continue the one in its run_dir")}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    listing = "\n".join(f"  {name:10}{summary}" for name, (_, summary) in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        "slurm-rl", epilog=f"commands:\n{listing}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("command", choices=COMMANDS)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see slurm-rl COMMAND --help")
+    parsed = parser.parse_args(argv)
+    return exit_status(lambda: importlib.import_module(COMMANDS[parsed.command][0]).main(parsed.arguments))
+
+
+def exit_status(action: Callable[[], None]) -> int:
+    try:
+        action()
+    except (InputError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def config_arguments(program: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(program, description=description)
+    parser.add_argument("config", help="a YAML file, or the name of one in configs/")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as trainer.lr=1e-6")
+    parser.add_argument("--launcher", metavar="NAME|FILE", help="where to run, in place of the config's launcher")
+    return parser

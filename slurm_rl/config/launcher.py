@@ -1,0 +1,100 @@
+"""Where a run executes: the schema of the files in launchers/."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from slurm_rl.config.section import Line, Section, merge, one_line
+
+Role = Literal["trainer", "generator"]
+ROLES: tuple[Role, Role] = ("trainer", "generator")
+
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
+Memory = Annotated[Text, Field(pattern=r"^\d+([KMGTkmgt][Bb]?)?$")]
+
+# sbatch options that the launcher writes itself, and the key that sets each.
+_OWN_OPTIONS = {
+    "nodes": "trainer.nodes or generator.nodes",
+    "job-name": "name",
+    "cpus-per-task": "launcher.cpus_per_node",
+    **dict.fromkeys(["output", "error"], "run_dir"),
+    **dict.fromkeys(["ntasks", "ntasks-per-node", "gpus", "gpus-per-node"], "launcher.gpus_per_node"),
+    **{
+        option: f"launcher.{option.replace('-', '_')}"
+        for option in ["time", "partition", "account", "qos", "constraint", "exclusive", "mem", "mem-per-cpu"]
+    },
+}
+
+
+class Container(Section):
+    runtime: Literal["pyxis", "apptainer"]
+    image: Line
+    mounts: list[Line] = []  # beyond the run directory, the model and the data, which are always mounted
+    args: list[Line] = []  # further options for `srun` (pyxis) or `apptainer exec`
+
+
+class Resources(Section):
+    """The settings that may differ between the trainer's nodes and the generator's."""
+
+    partition: Line | None = None
+    account: Annotated[Text, AfterValidator(one_line)] | None = None
+    qos: Line | None = None
+    constraint: Line | None = None
+    gpus_per_node: NonNegativeInt = 8
+    gpu_type: Line | None = None
+    cpus_per_node: PositiveInt | None = None
+    exclusive: bool = True
+    mem: Memory | None = None
+    mem_per_cpu: Memory | None = None
+    sbatch: dict[str, bool | int | Line] = {}
+    container: Container | None = None
+    python: Line | None = None
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], Text] = {}
+
+    @field_validator("sbatch")
+    @classmethod
+    def _check_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        options = {name.lstrip("-").replace("_", "-"): value for name, value in options.items()}
+        for name in options:
+            if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+                raise ValueError(f"{name!r} is not the long name of an sbatch option")
+            if name in _OWN_OPTIONS:
+                raise ValueError(f"--{name} is written by slurm_rl; set {_OWN_OPTIONS[name]} instead")
+        return options
+
+    @model_validator(mode="after")
+    def _check_memory(self) -> Self:
+        if self.mem is not None and self.mem_per_cpu is not None:
+            raise ValueError("mem and mem_per_cpu exclude each other in Slurm; set one of them to null")
+        return self
+
+
+class Launcher(Resources):
+    kind: Literal["slurm", "local"] = "slurm"
+    time: Text = "4:00:00"
+    setup: list[str] = []  # shell commands for the batch script: the one place where config text is code
+    network_interface: Line | None = None
+    trainer: dict[str, Any] = {}  # Resources keys that hold for that role only
+    generator: dict[str, Any] = {}
+
+    @field_validator("time")
+    @classmethod
+    def _check_time(cls, time: str) -> str:
+        if not re.fullmatch(r"(\d+-)?\d+(:\d\d?){0,2}", time):
+            raise ValueError("must be a Slurm time limit: minutes (240), 4:00:00 or 1-00:00:00")
+        return time
+
+    def resources(self, role: Role) -> Resources:
+        common, own = self.model_dump(include=set(Resources.model_fields)), getattr(self, role)
+        if own.keys() & {"mem", "mem_per_cpu"}:
+            common |= {"mem": None, "mem_per_cpu": None}
+        return Resources.model_validate(merge(common, own))

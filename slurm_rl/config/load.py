@@ -1,0 +1,181 @@
+"""From a file, its `extends` chain, a launcher and `key=value` overrides to a checked Config."""
+
+import difflib
+import os
+import reprlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from slurm_rl.config import rules, yaml_text
+from slurm_rl.config.launcher import ROLES, Resources
+from slurm_rl.config.schema import Config
+from slurm_rl.config.section import Section, merge
+from slurm_rl.errors import InputError
+
+_PACKAGE = Path(__file__).parent.parent
+# configs/, launchers/ and sbatch/ lie inside an installed wheel, and beside the package in a checkout.
+SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
+
+_PATH_KEYS = [("model", "name"), ("data", "train"), ("data", "validation")]
+_MISSING = object()
+
+
+@dataclass(frozen=True)
+class _Layer:
+    source: str
+    values: dict[str, Any]
+    folder: Path  # where its relative paths are looked for first
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = (), launcher: str | None = None) -> Config:
+    """Raises InputError, naming for each mistake the file or override that made it."""
+    file = _find(str(path), Path.cwd(), "configs", "config")
+    layers = _chain(file, "configs")
+    if launcher is not None:
+        layers.append(_Layer("--launcher", {"launcher": launcher}, Path.cwd()))
+    layers = _with_launcher(layers + [_override(text) for text in overrides])
+
+    values = reduce(merge, [_with_absolute_paths(layer) for layer in layers])
+    values.setdefault("name", file.stem)
+    if values.get("run_dir") is None:
+        values["run_dir"] = f"runs/{values['name']}"
+    if isinstance(values["run_dir"], str) and values["run_dir"]:
+        values["run_dir"] = os.path.abspath(os.path.expanduser(values["run_dir"]))
+
+    found: list[tuple[str, str]] = []
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        found += _explain(error, Config, "")
+    else:
+        for role in ROLES:
+            try:
+                config.launcher.resources(role)
+            except ValidationError as error:
+                found += _explain(error, Resources, f"launcher.{role}.")
+        found = found or list(rules.problems(config))
+    if found:
+        raise InputError("\n".join(dict.fromkeys(_locate(*problem, layers, values, file) for problem in found)))
+    return config
+
+
+def _find(name: str, folder: Path, shipped: str, what: str) -> Path:
+    given = os.path.expanduser(name)
+    for base in (folder, Path.cwd(), SHIPPED / shipped, SHIPPED):
+        for path in (base / given, base / f"{given}.yaml"):
+            if os.path.isfile(path):
+                return Path(os.path.abspath(path))
+    names = ", ".join(sorted(path.stem for path in (SHIPPED / shipped).glob("*.yaml")))
+    raise InputError(f"{what}: there is no file {name!r}; give the path of one, or one of these names: {names}")
+
+
+def _chain(file: Path, shipped: str, above: tuple[Path, ...] = ()) -> list[_Layer]:
+    if file in above:
+        raise InputError(f"{above[-1]}: extends: {file} is part of a loop; remove one `extends`")
+    values = yaml_text.read(file)
+    base = values.pop("extends", None)
+    own = _Layer(str(file), values, file.parent)
+    if base is None:
+        return [own]
+    parent = _find(str(base), file.parent, shipped, f"{file}: extends")
+    if parent == file:  # a local slurm.yaml that extends the shipped one
+        parent = _find(str(SHIPPED / shipped / str(base)), file.parent, shipped, f"{file}: extends")
+    return [*_chain(parent, shipped, (*above, file)), own]
+
+
+def _override(text: str) -> _Layer:
+    key, equals, value = text.partition("=")
+    parts = key.strip().split(".")
+    if not equals or not all(parts) or len(parts) > yaml_text.MAX_DEPTH:
+        raise InputError(f"command line: {text!r} is not an override; write key=value, as in trainer.lr=1e-6")
+    # Where only text makes sense, `name=a: b #1` is that text and not YAML.
+    annotation = getattr(getattr(_section(Config, parts[:-1]), "model_fields", {}).get(parts[-1]), "annotation", None)
+    is_text = value != "null" and _leaves(annotation) - {type(None)} == {str}
+    parsed = value if is_text else yaml_text.parse(value, f"command line: {key}")
+    for part in reversed(parts):
+        parsed = {part: parsed}
+    return _Layer("command line", parsed, Path.cwd())
+
+
+def _leaves(annotation: Any) -> set[Any]:
+    """The types that an annotation admits, with unions and Annotated unwrapped."""
+    if hasattr(annotation, "__metadata__"):
+        return _leaves(annotation.__origin__)
+    if type(None) in get_args(annotation):
+        return {leaf for choice in get_args(annotation) for leaf in _leaves(choice)}
+    return {annotation}
+
+
+def _section(root: type[Section], parts: Sequence[str]) -> type[Section] | None:
+    if not parts:
+        return root
+    for leaf in _leaves(getattr(root.model_fields.get(parts[0]), "annotation", None)):
+        if isinstance(leaf, type) and issubclass(leaf, Section):
+            return _section(leaf, parts[1:])
+    return None
+
+
+def _with_launcher(layers: list[_Layer]) -> list[_Layer]:
+    """Put in the launcher file that was named last. Naming one drops the launcher settings made before."""
+    kept: list[_Layer] = []
+    site: list[_Layer] = []
+    named: tuple[str, _Layer] | None = None
+    for layer in layers:
+        kept.append(_Layer(layer.source, {k: v for k, v in layer.values.items() if k != "launcher"}, layer.folder))
+        value = layer.values.get("launcher", {})
+        if isinstance(value, str):
+            value = {"extends": value}
+        if isinstance(value, dict) and "extends" in value:
+            value = dict(value)
+            named, site = (str(value.pop("extends")), layer), []
+        site.append(_Layer(layer.source, {"launcher": value}, layer.folder))
+    if named:
+        file = _find(named[0], named[1].folder, "launchers", f"{named[1].source}: launcher")
+        site = [_Layer(one.source, {"launcher": one.values}, one.folder) for one in _chain(file, "launchers")] + site
+    return kept + site
+
+
+def _with_absolute_paths(layer: _Layer) -> dict[str, Any]:
+    values = layer.values
+    for section, key in _PATH_KEYS:
+        name = _lookup(values, [section, key])
+        if isinstance(name, str) and name:
+            paths = [os.path.abspath(base / os.path.expanduser(name)) for base in (layer.folder, Path.cwd())]
+            values = merge(values, {section: {key: next(filter(os.path.exists, paths), name)}})
+    return values
+
+
+def _lookup(values: Any, parts: Sequence[str]) -> Any:
+    for part in parts:
+        values = values.get(part, _MISSING) if isinstance(values, dict) else _MISSING
+    return values
+
+
+def _explain(error: ValidationError, root: type[Section], prefix: str) -> Iterator[tuple[str, str]]:
+    for item in error.errors():
+        parts = [str(part) for part in item["loc"]]
+        text = item["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        if item["type"] == "extra_forbidden":
+            known = list(getattr(_section(root, parts[:-1]), "model_fields", {}))
+            close = difflib.get_close_matches(parts[-1].lower(), known, n=1)
+            text = f"unknown key; did you mean {close[0]}?" if close else f"unknown key; known: {', '.join(known)}"
+        elif item["type"] == "missing":
+            text = "is required; add it"
+        elif item["type"] == "model_type":
+            text = "must be a mapping of `key: value`"
+        elif item["type"] == "string_type":
+            text = "must be text; put it in quotes"
+        yield (prefix + ".".join(parts)).rstrip("."), text
+
+
+def _locate(key: str, text: str, layers: list[_Layer], values: dict[str, Any], file: Path) -> str:
+    parts = key.split(".")
+    sources = [layer.source for layer in layers if _lookup(layer.values, parts) is not _MISSING]
+    value = _lookup(values, parts)
+    shown = "" if value is _MISSING else f" = {reprlib.Repr(maxstring=120).repr(value)}"
+    return f"{sources[-1] if sources else file}: {key}{shown}: {text}"

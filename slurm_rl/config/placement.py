@@ -1,0 +1,82 @@
+"""Which nodes and GPUs each role gets."""
+
+from dataclasses import dataclass
+
+from slurm_rl.config.launcher import ROLES, Role
+from slurm_rl.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Share:
+    """One role's part of the job. Without GPUs, each "GPU" is a process."""
+
+    component: int  # of the heterogeneous job; 0 in an ordinary one
+    first_node: int  # counted within the component
+    nodes: int
+    first_gpu: int  # counted on each node
+    gpus_per_node: int
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+
+@dataclass(frozen=True)
+class Component:
+    """What one component of the job asks Slurm for."""
+
+    role: Role  # whose launcher settings apply
+    nodes: int
+    gpus_per_node: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    trainer: Share
+    generator: Share
+    components: tuple[Component, ...]
+    data_parallel: int
+    gpus_per_replica: int
+
+    @property
+    def replicas(self) -> int:
+        return self.generator.gpus // self.gpus_per_replica
+
+    @property
+    def nodes(self) -> int:
+        return sum(component.nodes for component in self.components)
+
+    @property
+    def gpus(self) -> int:
+        return self.trainer.gpus + self.generator.gpus
+
+    def share(self, role: Role) -> Share:
+        return self.trainer if role == "trainer" else self.generator
+
+
+def place(config: Config) -> Placement:
+    launcher, trainer, generator = config.launcher, config.trainer, config.generator
+    offered = [launcher.resources(role).gpus_per_node for role in ROLES]
+    train_gpus = trainer.gpus_per_node or offered[0] or 1
+    generate_gpus = generator.gpus_per_node or offered[1] or 1
+
+    components: tuple[Component, ...]
+    if launcher.kind == "slurm" and config.placement == "split":
+        share = Share(1, 0, generator.nodes, 0, generate_gpus)
+        components = (
+            Component("trainer", trainer.nodes, train_gpus),
+            Component("generator", generator.nodes, generate_gpus),
+        )
+    elif launcher.kind == "local" or not offered[0] or train_gpus + generate_gpus <= offered[0]:
+        share = Share(0, 0, generator.nodes, train_gpus, generate_gpus)
+        components = (Component("trainer", max(trainer.nodes, generator.nodes), train_gpus + generate_gpus),)
+    else:
+        share = Share(0, trainer.nodes, generator.nodes, 0, generate_gpus)
+        components = (Component("trainer", trainer.nodes + generator.nodes, max(train_gpus, generate_gpus)),)
+    return Placement(
+        trainer=Share(0, 0, trainer.nodes, 0, train_gpus),
+        generator=share,
+        components=components,
+        data_parallel=trainer.nodes * train_gpus // (trainer.parallel.tp * trainer.parallel.pp),
+        gpus_per_replica=generator.parallel.tp * generator.parallel.pp,
+    )

@@ -1,0 +1,98 @@
+"""Rules that span several keys. Each yields (key, what is wrong and how to mend it)."""
+
+from collections.abc import Iterator
+
+from slurm_rl.config.launcher import ROLES
+from slurm_rl.config.placement import place
+from slurm_rl.config.schema import Config
+
+Problems = Iterator[tuple[str, str]]
+
+# Engine options that would silently break the gradient, the sync or the guard, and what to do instead.
+_OWN_VLLM_OPTIONS = {
+    "model": "set model.name",
+    "max_model_len": "set model.max_seq_len",
+    "dtype": "set generator.precision",
+    "tensor_parallel_size": "set generator.parallel.tp",
+    "pipeline_parallel_size": "set generator.parallel.pp",
+    "data_parallel_size": "every GPU of generator.gpus_per_node gets a replica already",
+    **dict.fromkeys(["host", "port", "uds"], "see launcher.network_interface"),
+    **dict.fromkeys(["middleware", "api_key", "config"], "the run's secret must guard every route"),
+    **dict.fromkeys(["worker_extension_cls", "quantization"], "the weight sync depends on it"),
+    **dict.fromkeys(
+        ["logprobs_mode", "generation_config", "override_generation_config", "hf_overrides", "logits_processors"],
+        "the trainer must see the distribution that was sampled",
+    ),
+}
+_OWN_MEGATRON_OPTIONS = {
+    **dict.fromkeys(
+        ["tensor_model_parallel_size", "pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"],
+        "set trainer.parallel",
+    ),
+    **dict.fromkeys(["context_parallel_size", "expert_model_parallel_size"], "set trainer.parallel"),
+    **dict.fromkeys(["sequence_parallel", "transformer_impl", "fp8"], "this trainer does not support it"),
+    **dict.fromkeys(["bf16", "fp16", "params_dtype", "pipeline_dtype"], "set trainer.precision"),
+    **dict.fromkeys(["hidden_dropout", "attention_dropout"], "the trainer must see the distribution that was sampled"),
+    "calculate_per_token_loss": "the loss is normalised over the whole batch",
+    "variable_seq_lengths": "packed micro-batches differ in length",
+}
+
+
+def problems(config: Config) -> Problems:
+    yield from _batch(config)
+    yield from _layout(config)
+    yield from _site(config)
+    for section, given, own in [
+        ("generator.vllm", config.generator.vllm, _OWN_VLLM_OPTIONS),
+        ("trainer.megatron", config.trainer.megatron, _OWN_MEGATRON_OPTIONS),
+    ]:
+        for name in sorted(given.keys() & own.keys()):
+            yield f"{section}.{name}", f"is set by slurm_rl; remove it ({own[name]})"
+
+
+def _batch(config: Config) -> Problems:
+    rollout, limit = config.rollout, config.model.max_seq_len
+    if rollout.samples_per_prompt == 1:
+        yield "rollout.samples_per_prompt", "a group of one has advantage 0 and teaches nothing; use 2 or more"
+    if rollout.samples_per_step % config.batch_size:
+        samples = f"{rollout.prompts_per_step} x {rollout.samples_per_prompt} = {rollout.samples_per_step}"
+        yield "trainer.batch_size", f"must divide the {samples} samples of a step; null gives one update a step"
+    if config.micro_batch_tokens < limit:
+        yield "trainer.micro_batch_tokens", f"must hold the longest sequence: at least model.max_seq_len, {limit}"
+    if (rollout.max_new_tokens or 0) >= limit:
+        yield "rollout.max_new_tokens", f"leaves no room for a prompt; keep it below model.max_seq_len, {limit}"
+    if rollout.max_age and config.algorithm.mismatch == "none":
+        yield "rollout.max_age", "rollouts from older weights need a correction; set algorithm.mismatch: plain"
+
+
+def _layout(config: Config) -> Problems:
+    placement, parallel = place(config), config.trainer.parallel
+    if placement.trainer.gpus % (parallel.tp * parallel.pp):
+        sizes = f"tp x pp = {parallel.tp * parallel.pp} must divide the trainer's {placement.trainer.gpus} GPUs"
+        yield "trainer.parallel", f"{sizes}; change it, trainer.nodes or trainer.gpus_per_node"
+    if placement.generator.gpus_per_node % placement.gpus_per_replica:
+        sizes = f"tp x pp = {placement.gpus_per_replica} must divide the {placement.generator.gpus_per_node} GPUs"
+        yield "generator.parallel", f"{sizes} of a generator node; change it or generator.gpus_per_node"
+
+
+def _site(config: Config) -> Problems:
+    launcher, placement = config.launcher, place(config)
+    for role in ROLES:
+        share, resources = placement.share(role), launcher.resources(role)
+        if launcher.kind == "local":
+            if share.nodes > 1:
+                yield f"{role}.nodes", "the local launcher has one node; set it to 1, or use --launcher slurm"
+            if resources.container and resources.container.runtime == "pyxis":
+                yield "launcher.container.runtime", "Pyxis is part of srun; use apptainer, or a Slurm launcher"
+            continue
+        if 0 < resources.gpus_per_node < share.gpus_per_node:
+            yield f"{role}.gpus_per_node", f"must be at most launcher.gpus_per_node, {resources.gpus_per_node}"
+        if not resources.exclusive and not resources.cpus_per_node:
+            yield "launcher.exclusive", "without it Slurm grants one CPU a node; set launcher.cpus_per_node too"
+        if config.placement == "shared":
+            for name in sorted(getattr(launcher, role).keys() - {"container", "python", "env"}):
+                yield f"launcher.{role}.{name}", "one allocation has one kind of node; use placement: split"
+    if launcher.kind == "local" and launcher.setup:
+        yield "launcher.setup", "the local launcher has no batch script; run these commands before launching"
+    if launcher.kind == "slurm" and {"%", "\\"} & set(config.run_dir):
+        yield "run_dir", "Slurm reads % and \\ in a log path as patterns; choose a directory without them"

@@ -1,0 +1,188 @@
+"""What a run does: every key of a recipe, with its type and default. docs/config.md explains them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from slurm_rl.config.launcher import Launcher
+from slurm_rl.config.section import Line, Section
+
+FORMAT = 1  # of config.yaml, and with it of the run directory
+
+Precision = Literal["auto", "bf16", "fp32"]  # auto: bf16 on a GPU, fp32 on a CPU
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Model(Section):
+    name: Line
+    max_seq_len: Annotated[int, Field(ge=2)] = 4096
+
+
+class Data(Section):
+    train: Line
+    validation: Line | None = None
+    train_split: Line = "train"
+    validation_split: Line = "test"
+    prompt_key: Line | None = None
+    answer_key: Line | None = None
+    prompt_template: str | None = None
+    system_prompt: str | None = None
+    chat_template: bool | None = None  # None: use the model's, if it has one
+    shuffle: bool = True
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _check_template(cls, template: str | None) -> str | None:
+        if template is not None and "{prompt}" not in template:
+            raise ValueError("must contain {prompt}, which stands for the row's text")
+        return template
+
+
+class Env(Section):
+    name: Literal["math"] = "math"
+    timeout_s: PositiveFloat = 10.0
+
+
+class Rollout(Section):
+    prompts_per_step: PositiveInt = 64
+    samples_per_prompt: PositiveInt = 32
+    max_new_tokens: PositiveInt | None = None
+    temperature: Annotated[float, Field(ge=0.01)] = 1.0  # vLLM raises a lower one to 0.01; the trainer would not
+    max_age: NonNegativeInt = 0
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.prompts_per_step * self.samples_per_prompt
+
+
+class Validation(Section):
+    every: PositiveInt = 10
+    max_prompts: PositiveInt | None = None
+    samples_per_prompt: PositiveInt = 1
+    temperature: NonNegativeFloat | None = None  # None: the rollout's
+
+
+class Algorithm(Section):
+    baseline: Literal["leave_one_out", "group"] = "leave_one_out"
+    normalize_std: bool = True
+    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    clip_high: NonNegativeFloat = 0.2
+    kl_coef: NonNegativeFloat = 0.01
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    kl_input_clamp: PositiveFloat | None = 20.0
+    kl_output_clamp: PositiveFloat | None = 10.0
+    kl_on_policy: bool = False
+    mismatch: Literal["none", "plain"] = "none"
+
+
+class TrainerParallel(Section):
+    tp: PositiveInt = 1
+    cp: PositiveInt = 1
+    ep: PositiveInt = 1
+    pp: PositiveInt = 1
+    vpp: PositiveInt = 1
+
+    @field_validator("cp", "ep", "vpp")
+    @classmethod
+    def _check_supported(cls, size: int) -> int:
+        if size != 1:
+            raise ValueError("must be 1: the trainer has data, tensor (tp) and pipeline (pp) parallelism only")
+        return size
+
+
+class Trainer(Section):
+    nodes: PositiveInt = 1
+    gpus_per_node: PositiveInt | None = None  # None: all that the launcher names
+    parallel: TrainerParallel = TrainerParallel()
+    precision: Precision = "auto"
+    batch_size: PositiveInt | None = None  # samples per update; None: one update a step
+    micro_batch_tokens: PositiveInt | None = None  # None: model.max_seq_len
+    recompute_activations: bool = False
+    lr: NonNegativeFloat = 1e-6
+    warmup_steps: NonNegativeInt = 0
+    weight_decay: NonNegativeFloat = 0.0
+    adam_beta1: Beta = 0.9
+    adam_beta2: Beta = 0.999
+    adam_eps: PositiveFloat = 1e-8
+    max_grad_norm: PositiveFloat = 1.0
+    megatron: dict[str, Any] = {}
+
+
+class GeneratorParallel(Section):
+    tp: PositiveInt = 1
+    pp: PositiveInt = 1
+
+
+class Generator(Section):
+    nodes: PositiveInt = 1
+    gpus_per_node: PositiveInt | None = None
+    parallel: GeneratorParallel = GeneratorParallel()
+    precision: Precision = "auto"
+    vllm: dict[str, Any] = {}
+
+    @field_validator("vllm")
+    @classmethod
+    def _one_spelling(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return {name.lstrip("-").replace("-", "_"): value for name, value in options.items()}
+
+
+class Weights(Section):
+    bucket_mb: PositiveFloat = 256.0
+
+
+class Checkpoint(Section):
+    every: PositiveInt | None = 50  # the last step is saved too; None saves nothing
+    keep: PositiveInt | None = 3
+
+
+class Timeouts(Section):
+    startup_s: PositiveFloat = 1800.0
+    step_s: PositiveFloat = 3600.0  # each of generating a batch, training on it, validating and saving
+    sync_s: PositiveFloat = 300.0
+
+
+class Wandb(Section):
+    project: Line
+    entity: Line | None = None
+    mode: Literal["online", "offline"] = "online"
+
+
+class Logging(Section):
+    wandb: Wandb | None = None
+
+
+class Config(Section):
+    format: int = FORMAT
+    name: Line
+    launcher: Launcher
+    run_dir: Line
+    steps: PositiveInt = 100
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 42
+    placement: Literal["split", "shared"] = "split"
+    model: Model
+    data: Data
+    env: Env = Env()
+    rollout: Rollout = Rollout()
+    validation: Validation = Validation()
+    algorithm: Algorithm = Algorithm()
+    trainer: Trainer = Trainer()
+    generator: Generator = Generator()
+    weights: Weights = Weights()
+    checkpoint: Checkpoint = Checkpoint()
+    timeouts: Timeouts = Timeouts()
+    logging: Logging = Logging()
+
+    @field_validator("format")
+    @classmethod
+    def _check_format(cls, version: int) -> int:
+        if version != FORMAT:
+            raise ValueError(f"this release reads format {FORMAT}; upgrade slurm_rl")
+        return version
+
+    @property
+    def batch_size(self) -> int:
+        return self.trainer.batch_size or self.rollout.samples_per_step
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.trainer.micro_batch_tokens or self.model.max_seq_len

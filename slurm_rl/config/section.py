@@ -1,0 +1,28 @@
+"""What all sections of the config have in common."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+def one_line(text: str) -> str:
+    if not text or re.search(r"[\x00-\x1f\x7f]", text):
+        raise ValueError("must be one line of text: not empty, and without line breaks or other control characters")
+    return text
+
+
+# Text that can reach a batch script, where a line break would start a new #SBATCH line.
+Line = Annotated[str, AfterValidator(one_line)]
+
+
+def merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    """`top` over `base`: mappings merge key by key, and anything else replaces."""
+    return base | {
+        key: merge(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        for key, value in top.items()
+    }

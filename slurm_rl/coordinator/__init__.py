@@ -1,0 +1,1 @@
+"""The RL loop: prompts, episodes, rewards, advantages, batch."""

@@ -1,0 +1,41 @@
+"""The coordinator's process: assembles the loop and runs it."""
+
+import asyncio
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from slurm_rl.coordinator.engines import Engines
+from slurm_rl.coordinator.episodes import Limits, Player
+from slurm_rl.coordinator.loop import Loop
+from slurm_rl.coordinator.pool import open_session
+from slurm_rl.data.prompts import Prompts
+from slurm_rl.envs import ENVS
+from slurm_rl.program import Program, run_program
+from slurm_rl.reporting.reporter import Reporter
+
+
+async def coordinate(program: Program) -> None:
+    config, inputs, run = program.config, program.inputs, program.run
+    tokenizer = AutoTokenizer.from_pretrained(inputs.model)
+    train, validation = (
+        Prompts(path, tokenizer, config.data, config.model.max_seq_len) if path else None
+        for path in (inputs.train, inputs.validation)
+    )
+    assert train
+    reporter, env, engines = Reporter(run, config), ENVS[config.env.name](config.env, program.cpus), Engines(program)
+    limits = Limits(config.model.max_seq_len, config.rollout.max_new_tokens)
+    player = Player(engines.pool, env, tokenizer, Path(inputs.model), limits, config.seed)
+
+    session = open_session(program.attempt.secret)
+    await engines.connect(session)
+    await Loop(config, engines, player, train, validation, run.checkpoints, reporter).run(run.checkpoints.progress())
+    await session.close()
+    await env.close()
+    reporter.close()
+    program.attempt.finish()
+
+
+if __name__ == "__main__":
+    # Not asyncio.run: after an error it would first wait for the threads that still poll a barrier.
+    run_program(lambda program: asyncio.new_event_loop().run_until_complete(coordinate(program)))

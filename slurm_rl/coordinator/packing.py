@@ -1,0 +1,63 @@
+"""From scored episodes to each data-parallel rank's micro-batches."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from slurm_rl.coordinator.episodes import Episode
+from slurm_rl.rundir.batch import Pack, Update
+
+Sample = tuple[Episode, float]  # with its advantage
+
+# Keeps a rank that has nothing to do in step with the others. None of it is trained on.
+_FILLER: Sample = (Episode([0, 0], [], [], version=0, truncated=False, reward=0.0), 0.0)
+
+
+def pack_batch(samples: Sequence[Sample], batch_size: int, ranks: int, max_tokens: int) -> list[list[Update]]:
+    """For each rank, its share of each update."""
+    shares: list[list[Update]] = [[] for _ in range(ranks)]
+    for update in itertools.batched(samples, batch_size):
+        lengths = [len(episode.prompt) + len(episode.reply) for episode, _ in update]
+        valid_tokens = sum(len(episode.reply) for episode, _ in update)
+        for share, bins in zip(shares, balance(lengths, ranks, max_tokens), strict=True):
+            share.append(Update([_pack([update[index] for index in one] or [_FILLER]) for one in bins], valid_tokens))
+    return shares
+
+
+def balance(lengths: Sequence[int], ranks: int, max_tokens: int) -> list[list[list[int]]]:
+    """Indices by rank and bin: equally many bins for each rank, about equally full, none over `max_tokens`."""
+    assert max(lengths) <= max_tokens
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    for per_rank in itertools.count(math.ceil(sum(lengths) / max_tokens / ranks)):
+        bins: list[tuple[int, list[int]]] = [(0, []) for _ in range(per_rank * ranks)]
+        for index in longest_first:
+            tokens, members = bins[0]
+            heapq.heapreplace(bins, (tokens + lengths[index], [*members, index]))
+        if max(bins)[0] <= max_tokens:
+            break
+    shares: list[list[list[int]]] = [[] for _ in range(ranks)]
+    for position, (_, members) in enumerate(sorted(bins, reverse=True)):
+        turn, rank = divmod(position, ranks)
+        shares[-1 - rank if turn % 2 else rank].append(members)  # back and forth, so no rank always gets the fullest
+    return shares
+
+
+def _pack(samples: list[Sample]) -> Pack:
+    lengths, tokens, valid, logprobs, advantages = [], [], [], [], []
+    for episode, advantage in samples:
+        prompt, reply = len(episode.prompt), len(episode.reply)
+        lengths.append(prompt + reply)
+        tokens += episode.prompt + episode.reply
+        valid += [False] * prompt + [True] * reply
+        logprobs += [0.0] * prompt + episode.logprobs
+        advantages += [0.0] * prompt + [advantage] * reply
+    return Pack(
+        lengths_S=np.array(lengths, np.int32),
+        tokens_T=np.array(tokens, np.int32),
+        valid_T=np.array(valid, bool),
+        logprobs_T=np.array(logprobs, np.float32),
+        advantages_T=np.array(advantages, np.float32),
+    )

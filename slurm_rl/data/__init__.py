@@ -1,0 +1,1 @@
+"""From prompt files to token ids, in a repeatable order."""

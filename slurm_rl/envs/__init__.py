@@ -1,0 +1,19 @@
+"""Environments: what a reply is worth."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from slurm_rl.config import schema
+from slurm_rl.data.tasks import Task
+from slurm_rl.envs.math import MathEnv
+
+
+class Env(Protocol):
+    async def score(self, task: Task, reply: str) -> float | None:
+        """None if grading gave up. That counts as reward 0, and is reported."""
+
+    async def close(self) -> None: ...
+
+
+# Each is made from its config section and the number of CPUs that it may use.
+ENVS: dict[str, Callable[[schema.Env, int], Env]] = {"math": MathEnv}

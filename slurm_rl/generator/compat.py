@@ -1,0 +1,66 @@
+"""All that adapts vLLM to a device or a release. Written against 0.26 on a GPU and 0.32 on a CPU."""
+
+import importlib
+import os
+import tempfile
+import uuid
+from typing import Any
+
+from vllm.entrypoints.openai import api_server
+from vllm.model_executor.models.registry import ModelRegistry
+from vllm.platforms import current_platform
+
+DEVICE = "cpu" if current_platform.is_cpu() else "cuda"
+
+run_server_worker = api_server.run_server_worker
+# The module moved after 0.26, which still imports its functions into api_server.
+cli_args = (
+    api_server
+    if hasattr(api_server, "make_arg_parser")
+    else importlib.import_module("vllm.entrypoints.launchers.cli_args")
+)
+
+
+def default_options(parser: Any, *, replicas_per_gpu: int) -> dict[str, Any]:
+    """What `generator.vllm` may override. `replicas_per_gpu` is 0 unless the GPU is shared."""
+    options: dict[str, Any] = {}
+    if "--enable-scale-out" in parser._option_string_actions:  # 0.32 serves token ids only with it; 0.26 lacks it
+        options["enable_scale_out"] = True
+    if DEVICE == "cpu":
+        # Compiling costs minutes, and the default cache is most of the machine's memory.
+        options |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30}
+        options["enable_chunked_prefill"] = (
+            False  # a seeded request that is cut rewinds its generator, as only a GPU can
+        )
+    else:
+        options["gpu_memory_utilization"] = 0.3 / replicas_per_gpu if replicas_per_gpu else 0.85
+    return options
+
+
+def prepare(architectures: list[str]) -> None:
+    os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # opens /collective_rpc and /reset_prefix_cache
+    os.environ["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"] = "3600"  # the client closes idle connections, so none dies mid-request
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # as its own entry points do
+    if DEVICE == "cpu":
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or all replicas pin themselves to the same cores
+        os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # a worker process is needed only for pinning
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # even in eager mode it compiles parts of the sampler
+        for name in set(architectures) & set(ModelRegistry.models):  # or it starts one more Python to inspect the class
+            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
+def meet_through_files() -> None:
+    """0.26 has a replica's workers meet on a port that it probes first and then opens on every interface.
+
+    Later releases use a file. This has to run in the engine's process, which imports the server module again.
+    """
+    for name in ("uniproc_executor", "multiproc_executor"):
+        executor: Any = importlib.import_module(f"vllm.v1.executor.{name}")
+        executor.get_distributed_init_method = lambda *_: f"file://{tempfile.gettempdir()}/{uuid.uuid4().hex}"
+
+
+def after_reload(worker: Any) -> None:
+    """On a CPU a tied output head keeps a repacked copy of the embedding, which no reload touches."""
+    head = worker.model_runner.get_model().lm_head
+    if DEVICE == "cpu" and worker.model_config.hf_text_config.tie_word_embeddings and hasattr(head, "quant_method"):
+        head.quant_method.process_weights_after_loading(head)

@@ -1,0 +1,53 @@
+"""Submit a run, or continue the one in its run_dir."""
+
+from collections.abc import Sequence
+
+from slurm_rl.cli import config_arguments
+from slurm_rl.config import Config, load_config, yaml_text
+from slurm_rl.errors import RunError
+from slurm_rl.launch import preflight, submit
+from slurm_rl.launch.follow import follow_job, progress_display
+from slurm_rl.supervisor.supervise import supervise
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = config_arguments("slurm-rl launch", __doc__)
+    parser.add_argument("--dry-run", action="store_true", help="print the batch script; write and fetch nothing")
+    parser.add_argument("--wait", action="store_true", help="follow the Slurm job, and exit with its result")
+    arguments = parser.parse_intermixed_args(argv)
+    config = load_config(arguments.config, arguments.overrides, arguments.launcher)
+    if arguments.dry_run:
+        dry_run(config)
+    else:
+        launch(config, wait=arguments.wait)
+
+
+def dry_run(config: Config) -> None:
+    preflight.check_offline(config)
+    if config.launcher.kind == "slurm":
+        print(submit.batch_script(config), end="")
+    else:
+        print("# The local launcher needs no batch script. It would run this:")
+        print(yaml_text.dump(config.model_dump()), end="")
+
+
+def launch(config: Config, *, wait: bool = False) -> None:
+    if config.launcher.kind == "slurm":
+        submit.check_site(config)
+    preflight.check_engines(config)
+    run = preflight.prepare(config)
+    if run is None:
+        return
+    if config.launcher.kind == "local":
+        print(f"Run directory: {run.path}", flush=True)
+        with progress_display(run, config.steps) as refresh:
+            outcome = supervise(run, refresh)
+    else:
+        job = submit.submit(config, run)
+        print(f"Submitted job {job}\nRun directory: {run.path}", flush=True)
+        if not wait:
+            return
+        outcome = follow_job(run, job, config.steps)
+    if not outcome.ok:
+        raise RunError(outcome.message)
+    print(outcome.message)

@@ -1,0 +1,77 @@
+"""Shows a run's progress while its launch waits for it."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from slurm_rl.errors import RunError
+from slurm_rl.rundir.attempt import Outcome
+from slurm_rl.rundir.run import RunDir
+from slurm_rl.supervisor import slurm
+from slurm_rl.supervisor.processes import first_error
+
+_SHOWN = {
+    "step": "step {:>4}",
+    "reward": "reward {:.3f}",
+    "loss": "loss {:+.4f}",
+    "token_mult_prob_error": "prob error {:.4f}",
+    "step_s": "{:.1f} s",
+    "val_reward": "validation {:.3f}",
+}
+
+
+@contextlib.contextmanager
+def progress_display(run: RunDir, steps: int, job: str | None = None) -> Iterator[Callable[[], None]]:
+    """Yields a function that prints a line for each new step, and moves the bar."""
+    console = Console(highlight=False, markup=False, soft_wrap=True)
+    columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    done = run.checkpoints.progress().step
+    shown, size = done or -1, None
+
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("waiting for the engines", total=steps, completed=done)
+
+        def refresh() -> None:
+            nonlocal shown, size
+            latest = run.attempts()[-1:]
+            if not latest or latest[0].job["job"] != job or not run.metrics.path.exists():
+                return  # still queued: the file may hold rows that are about to be done again
+            size, before = run.metrics.path.stat().st_size, size
+            for row in run.metrics.read() if size != before else []:
+                if row["step"] > shown:
+                    shown = int(row["step"])
+                    console.print(
+                        "  ".join(form.format(row[key]) for key, form in _SHOWN.items() if row.get(key) is not None)
+                    )
+                    bar.update(task, description="training", completed=shown)
+
+        yield refresh
+
+
+def follow_job(run: RunDir, job: str, steps: int) -> Outcome:
+    try:
+        with progress_display(run, steps, job) as refresh:
+            began = time.monotonic()
+            while _may_be_live(job):
+                for _ in range(min(1 + int(time.monotonic() - began) // 60, 30)):  # ask the controller ever less often
+                    time.sleep(1)
+                    refresh()
+    except KeyboardInterrupt:
+        print(f"Job {job} goes on; `scancel {job}` ends it.")
+        raise
+    for attempt in run.attempts()[-1:]:
+        if attempt.job["job"] == job and attempt.outcome:
+            return attempt.outcome
+    log = run.slurm_folder / f"{job}.log"
+    detail = f": {first_error(log)}\nLog: {log}" if log.exists() else ""
+    return Outcome(False, f"job {job} ended ({', '.join(slurm.job_states(job)) or 'state unknown'}){detail}")
+
+
+def _may_be_live(job: str) -> bool:
+    try:
+        return slurm.is_live(job)
+    except RunError:  # a busy controller says nothing about the job
+        return True

@@ -1,0 +1,28 @@
+"""Sends each step's metrics to metrics.jsonl, the log and wandb."""
+
+import logging
+
+from slurm_rl.config import Config
+from slurm_rl.reporting.wandb import WandbMirror
+from slurm_rl.rundir.metrics import Row
+from slurm_rl.rundir.run import RunDir
+
+log = logging.getLogger(__name__)
+
+
+class Reporter:
+    def __init__(self, run: RunDir, config: Config) -> None:
+        self._metrics = run.metrics
+        self._wandb = WandbMirror(run, config) if config.logging.wandb else None
+
+    def report(self, row: Row) -> None:
+        self._metrics.append(row)
+        log.info(" ".join(f"{key}={value:.6g}" for key, value in row.items()))
+        if row.get("token_mult_prob_error", 1) > 1.1:
+            log.warning("token_mult_prob_error is above 1.1: generator and trainer disagree about the policy")
+        if self._wandb:
+            self._wandb.log(row)
+
+    def close(self) -> None:
+        if self._wandb:
+            self._wandb.close()

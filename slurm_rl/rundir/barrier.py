@@ -1,0 +1,49 @@
+"""A meeting point on the shared file system: each member leaves one small JSON file, and readers wait for all."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from slurm_rl.errors import RunError
+from slurm_rl.rundir import files
+
+
+@dataclass(frozen=True)
+class Barrier:
+    folder: Path
+    name: str
+    step: int
+    check_peers: Callable[[], None]  # raises once waiting is pointless
+
+    def arrive(self, member: str, content: Any = None) -> None:
+        files.write_json(self.folder / self._file(member), content)
+
+    def wait(self, members: Sequence[str], timeout_s: float) -> list[Any]:
+        """What each of `members` left, in that order."""
+        began = time.monotonic()
+        while True:
+            present = set(files.names(self.folder))
+            missing = [member for member in members if self._file(member) not in present]
+            if not missing:
+                return [files.read_json(self.folder / self._file(member)) for member in members]
+            self.check_peers()
+            waited = time.monotonic() - began
+            if waited > timeout_s:
+                who = ", ".join(missing[:16]) + (f" and {len(missing) - 16} more" if len(missing) > 16 else "")
+                raise RunError(
+                    f"barrier {self.name!r} of step {self.step} timed out after {timeout_s:g} s; missing: {who}. "
+                    "Read their logs; if they are only slow, raise the limits under `timeouts`"
+                )
+            time.sleep(min(0.005 + waited / 200, 0.5))  # late by half a percent at most, and easy on the file server
+
+    def take(self, members: Sequence[str], timeout_s: float) -> list[Any]:
+        """Wait, then delete the files: for a barrier's only reader."""
+        contents = self.wait(members, timeout_s)
+        for member in members:
+            (self.folder / self._file(member)).unlink()
+        return contents
+
+    def _file(self, member: str) -> str:
+        return f"{self.name}.{self.step}.{member}.json"

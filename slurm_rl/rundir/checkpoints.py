@@ -1,0 +1,66 @@
+"""checkpoints/step_N: written under a hidden name, and published by one rename."""
+
+import re
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from slurm_rl.errors import InputError
+from slurm_rl.rundir import files
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The coordinator's part of a checkpoint."""
+
+    step: int = 0
+    prompts_drawn: int = 0
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path
+
+    def steps(self) -> list[int]:
+        names = files.names(self.folder) if self.folder.is_dir() else []
+        return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step_(\d+)", name)))
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step_{step}"
+
+    def trainer_path(self, step: int, *, draft: bool = False) -> Path:
+        return (self._draft(step) if draft else self.path(step)) / "trainer"
+
+    def progress(self) -> Progress:
+        """Where the newest checkpoint left off."""
+        steps = self.steps()
+        if not steps:
+            return Progress()
+        path = self.path(steps[-1])
+        try:
+            state = files.read_json(path / "state.json") if (path / "state.json").exists() else {}
+        except ValueError:
+            state = {}
+        version = state.pop("format", None)
+        if version is None or not (path / "trainer" / ".metadata").exists():
+            raise InputError(f"{path}: this checkpoint is damaged; move it away to continue from the one before")
+        if version != FORMAT:
+            raise InputError(f"{path}: it has format {version} and this release reads {FORMAT}; upgrade slurm_rl")
+        return Progress(**state)
+
+    def begin(self, step: int) -> None:
+        self.folder.mkdir(exist_ok=True)
+        for unfinished in self.folder.glob(".step_*"):
+            shutil.rmtree(unfinished)
+        self.trainer_path(step, draft=True).mkdir(parents=True)
+
+    def publish(self, progress: Progress, keep: int | None) -> None:
+        files.write_json(self._draft(progress.step) / "state.json", {"format": FORMAT, **asdict(progress)})
+        self._draft(progress.step).rename(self.path(progress.step))
+        for step in self.steps()[:-keep] if keep else []:
+            shutil.rmtree(self.path(step).rename(self._draft(step)))  # a half-deleted one must not look whole
+
+    def _draft(self, step: int) -> Path:
+        return self.folder / f".step_{step}"

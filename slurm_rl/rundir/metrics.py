@@ -1,0 +1,37 @@
+"""metrics.jsonl: one JSON object for each finished step."""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_rl.rundir import files
+
+Row = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Metrics:
+    path: Path
+
+    def append(self, row: Row) -> None:
+        with self.path.open("a") as file:
+            file.write(json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()}) + "\n")
+            file.flush()
+            os.fsync(file.fileno())  # a checkpoint that is published next must not outlive its row
+
+    def read(self) -> list[Row]:
+        return [json.loads(line) for line in self._lines()]
+
+    def rewind(self, step: int, archive: Path) -> None:
+        """Move the rows of the steps that will be done again, those after the checkpoint at `step`, to `archive`."""
+        lines = self._lines()
+        kept = [line for line in lines if step and json.loads(line)["step"] <= step]
+        if len(kept) < len(lines):
+            files.write(archive, b"".join(lines[len(kept) :]))
+        files.write(self.path, b"".join(kept))
+
+    def _lines(self) -> list[bytes]:
+        content = files.read(self.path) if self.path.name in files.names(self.path.parent) else b""
+        return [line for line in content.splitlines(keepends=True) if line.endswith(b"\n") and line.strip()]

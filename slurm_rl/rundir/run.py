@@ -1,0 +1,133 @@
+"""The run directory, and the rules for starting or continuing a run in it."""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from slurm_rl.config import Config, load_config, yaml_text
+from slurm_rl.errors import InputError
+from slurm_rl.rundir import files
+from slurm_rl.rundir.attempt import Attempt
+from slurm_rl.rundir.checkpoints import Checkpoints
+from slurm_rl.rundir.metrics import Metrics
+
+# What may differ when a run continues from a checkpoint: nothing that changes what is learnt.
+_MAY_CHANGE = (
+    *("name", "run_dir", "steps", "launcher", "placement", "generator", "weights", "checkpoint", "timeouts"),
+    *("logging", "validation", "data.validation", "data.validation_split", "env.timeout_s"),
+    *("trainer.nodes", "trainer.gpus_per_node", "trainer.micro_batch_tokens", "trainer.recompute_activations"),
+    *("model.name", "data.train"),  # compared by content, so that they can move
+)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The model and the data as local paths, so that compute nodes need no network."""
+
+    model: str
+    train: str
+    validation: str | None
+    model_digest: str
+    train_digest: str
+
+
+@dataclass(frozen=True)
+class RunDir:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
+
+    @property
+    def metrics(self) -> Metrics:
+        return Metrics(self.path / "metrics.jsonl")
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def slurm_folder(self) -> Path:
+        """The batch script and the output of each job, and submitit's files."""
+        return self.logs / "slurm"
+
+    def log(self, program: str) -> Path:
+        return self.logs / f"{program}.log"
+
+    def config(self) -> Config:
+        return load_config(self.path / "config.yaml").model_copy(update={"run_dir": str(self.path)})
+
+    def inputs(self) -> Inputs:
+        return Inputs(**files.read_json(self.path / "run.json")["inputs"])
+
+    def identity(self) -> str:
+        """Stays the same over all launches of the run."""
+        return files.read_json(self.path / "run.json")["id"]
+
+    def submitted_job(self) -> str | None:
+        """The Slurm job that the last launch queued."""
+        return files.read_json(self.path / "run.json").get("job") if self.started else None
+
+    def note_job(self, job: str) -> None:
+        files.write_json(self.path / "run.json", files.read_json(self.path / "run.json") | {"job": job})
+
+    @property
+    def started(self) -> bool:
+        return (self.path / "run.json").is_file() and (self.path / "config.yaml").is_file()
+
+    def attempts(self) -> list[Attempt]:
+        folder = self.path / "attempts"
+        numbers = sorted(int(name) for name in files.names(folder) if name.isdigit()) if folder.is_dir() else []
+        return [Attempt(folder / str(n)) for n in numbers if "job.json" in files.names(folder / str(n))]
+
+    def new_attempt(self, job: dict[str, Any]) -> Attempt:
+        attempt = Attempt.create(self.path / "attempts", job)
+        self.metrics.rewind(self.checkpoints.progress().step, attempt.path / "rewound-metrics.jsonl")
+        return attempt
+
+    def check(self, config: Config, inputs: Inputs | None) -> None:
+        """Refuse a directory in which this config may not run. Changes nothing."""
+        elsewhere = "choose another run_dir"
+        if not self.started:
+            if self.path.exists() and (not self.path.is_dir() or set(files.names(self.path)) - {"run.json"}):
+                raise InputError(f"run_dir: {self.path} holds files that are not a slurm_rl run; {elsewhere}")
+            return
+        before = self.config()
+        if inputs and inputs.model_digest != self.inputs().model_digest:
+            raise InputError(
+                f"run_dir: {self.path} holds a run of another model ({before.model.name}, as it was then) than "
+                f"model.name = {config.model.name}; {elsewhere}"
+            )
+        if not self.checkpoints.progress().step:
+            return
+        old, new = dict(_flatten(before.model_dump())), dict(_flatten(config.model_dump()))
+        changes = [
+            f"{key}: {old.get(key)!r} -> {new.get(key)!r}"
+            for key in sorted(old.keys() | new.keys())
+            if old.get(key) != new.get(key) and not any(f"{key}.".startswith(f"{free}.") for free in _MAY_CHANGE)
+        ]
+        if inputs and inputs.train_digest != self.inputs().train_digest:
+            changes.append("data.train: the content differs")
+        if changes:
+            raise InputError(
+                f"run_dir: {self.path} has a checkpoint made with other settings ({'; '.join(changes)}); "
+                f"restore them to continue that run, or {elsewhere}"
+            )
+
+    def record(self, config: Config, inputs: Inputs) -> None:
+        identity = self.identity() if self.started else secrets.token_hex(8)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            files.write_json(self.path / "run.json", {"id": identity, "inputs": asdict(inputs)})
+            files.write(self.path / "config.yaml", yaml_text.dump(config.model_dump()))
+            self.logs.mkdir(exist_ok=True)
+        except OSError as error:
+            raise InputError(f"run_dir: cannot write in {self.path}: {error.strerror}; choose another") from None
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]

@@ -1,0 +1,1 @@
+"""Starts a job's programs, watches them, and ends them together."""

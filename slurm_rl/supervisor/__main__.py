@@ -1,0 +1,26 @@
+"""For batch scripts that are written by hand (see sbatch/): check the config, then supervise it in this job."""
+
+import os
+import sys
+
+from slurm_rl.cli import config_arguments, exit_status
+from slurm_rl.config import load_config
+from slurm_rl.errors import InputError
+from slurm_rl.launch.preflight import prepare
+from slurm_rl.supervisor.supervise import allocation, supervise_job
+
+
+def main() -> None:
+    arguments = config_arguments("python -m slurm_rl.supervisor", __doc__).parse_intermixed_args()
+    config = load_config(arguments.config, arguments.overrides, arguments.launcher)
+    job = os.environ.get("SLURM_JOB_ID")
+    if job is None:
+        raise InputError("this runs inside a Slurm job; submit a script from sbatch/, or use python -m slurm_rl.launch")
+    if config.launcher.kind == "slurm":
+        allocation(config)
+    if run := prepare(config, own_job=job):
+        supervise_job(str(run.path))
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))

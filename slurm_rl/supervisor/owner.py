@@ -1,0 +1,30 @@
+"""Keeps a second job out of a run directory while the first is queued or running."""
+
+import os
+import shutil
+import socket
+from typing import Any
+
+import psutil
+
+from slurm_rl.errors import InputError
+from slurm_rl.rundir.run import RunDir
+from slurm_rl.supervisor import slurm
+
+
+def identify(job: str | None) -> dict[str, Any]:
+    """Who this supervisor is: a Slurm job, or else a process."""
+    return {"job": job, "host": socket.gethostname(), "pid": os.getpid(), "since": psutil.Process().create_time()}
+
+
+def check_unowned(run: RunDir, own_job: str | None = None) -> None:
+    remedy = "end it first, or choose another run_dir"
+    owners = [attempt.job for attempt in run.attempts()[-1:] if not attempt.outcome]
+    for job in {run.submitted_job(), *(owner["job"] for owner in owners)} - {None, own_job}:
+        if job and shutil.which("squeue") and slurm.is_live(job):
+            raise InputError(f"run_dir: Slurm job {job} is queued or running in {run.path}; {remedy}")
+    for owner in owners:
+        if owner["job"] is None and owner["host"] == socket.gethostname() and psutil.pid_exists(owner["pid"]):
+            process = psutil.Process(owner["pid"])
+            if abs(process.create_time() - owner["since"]) < 2 and process.status() != psutil.STATUS_ZOMBIE:
+                raise InputError(f"run_dir: process {process.pid} is running in {run.path}; {remedy}")

@@ -1,0 +1,60 @@
+"""Questions to Slurm."""
+
+import os
+import re
+import subprocess
+
+from slurm_rl.errors import RunError
+
+_ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
+    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+}
+
+
+def ask(*command: str) -> str:
+    # SQUEUE_PARTITION and its like would filter the answer.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_"))}
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=60, env=env)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RunError(f"could not ask Slurm: {error}") from None
+    if answer.returncode:
+        raise RunError(f"{command[0]} failed: {(answer.stderr or answer.stdout).strip()}")
+    return answer.stdout
+
+
+def leader(job: str) -> str:
+    """The id of the whole job, from that of a component such as 123+1."""
+    return job.partition("+")[0]
+
+
+def job_states(job: str) -> list[str]:
+    """One for each component, or none if Slurm has forgotten the job. Unlike sacct, squeue works at every site."""
+    try:
+        return ask("squeue", "--noheader", "--states=all", f"--jobs={leader(job)}", "--format=%T").split()
+    except RunError as error:
+        if "Invalid job id" in str(error):
+            return []
+        raise
+
+
+def is_live(job: str) -> bool:
+    return any(state not in _ENDED for state in job_states(job))
+
+
+def hostnames(node_list: str) -> list[str]:
+    return ask("scontrol", "show", "hostnames", node_list).split()
+
+
+def allocation() -> list[list[str]]:
+    """The nodes of each component of the job that this process is the batch step of."""
+    size = int(os.environ.get("SLURM_HET_SIZE", 0))
+    names = [f"SLURM_JOB_NODELIST_HET_GROUP_{component}" for component in range(size)] or ["SLURM_JOB_NODELIST"]
+    return [hostnames(os.environ[name]) for name in names]
+
+
+def addresses(nodes: list[str]) -> dict[str, str]:
+    """A node's name need not resolve; its NodeAddr does."""
+    listing = ask("scontrol", "--oneliner", "show", "node", ",".join(nodes))
+    return dict(re.findall(r"NodeName=(\S+).*?NodeAddr=(\S+)", listing))

@@ -1,0 +1,72 @@
+"""The command of each job step: one node agent on every node of a role, in that role's container."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import slurm_rl
+from slurm_rl.config import Config
+from slurm_rl.config.launcher import Container, Role
+from slurm_rl.config.placement import place
+from slurm_rl.rundir.attempt import Attempt
+from slurm_rl.rundir.run import Inputs
+
+
+def step_command(config: Config, role: Role, attempt: Attempt, inputs: Inputs, nodes: list[list[str]]) -> list[str]:
+    """`nodes` names the nodes of each component; the local launcher has none."""
+    resources, share = config.launcher.resources(role), place(config).share(role)
+    container = resources.container
+    python = resources.python or ("python3" if container else sys.executable)
+    command = [os.path.expanduser(python), "-m", "slurm_rl.supervisor.node", str(attempt.path), role]
+    options = []
+    if container:
+        # An image needs the engines but not this package, and both sides are sure to run the same code.
+        code = attempt.path / "code"
+        command = ["env", f"PYTHONPATH={code}", *command]
+        mounts = _mounts(config, inputs, container)
+        if container.runtime == "pyxis":
+            options = [f"--container-image={container.image}", f"--container-mounts={','.join(mounts)}"]
+            options += container.args
+        else:
+            gpus = ["--nv"] if resources.gpus_per_node else []
+            command = [
+                "apptainer",
+                "exec",
+                *gpus,
+                f"--bind={','.join(mounts)}",
+                *container.args,
+                container.image,
+                *command,
+            ]
+    if config.launcher.kind == "local":
+        return command
+
+    mine = nodes[share.component][share.first_node : share.first_node + share.nodes]
+    # Both steps may use all of a node, GPUs included; each agent takes its own share of them.
+    options += [f"--het-group={share.component}"] if config.placement == "split" else ["--overlap"]
+    options += [f"--nodes={share.nodes}", f"--ntasks={share.nodes}", "--ntasks-per-node=1"]
+    options += [f"--nodelist={','.join(mine)}", "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL"]
+    if resources.cpus_per_node:
+        options.append(f"--cpus-per-task={resources.cpus_per_node}")  # a step does not inherit it
+    return ["srun", f"--job-name={role}", *options, *command]
+
+
+def step_environment() -> dict[str, str]:
+    # srun takes these as requests, and in a heterogeneous job they describe component 0 only.
+    misleading = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK")
+    return {name: value for name, value in os.environ.items() if name not in misleading}
+
+
+def copy_code(attempt: Attempt) -> None:
+    package = Path(slurm_rl.__file__).parent
+    shutil.copytree(
+        package, attempt.path / "code" / "slurm_rl", ignore=shutil.ignore_patterns("__pycache__", "shipped")
+    )
+
+
+def _mounts(config: Config, inputs: Inputs, container: Container) -> list[str]:
+    paths = {Path(path) for path in (config.run_dir, inputs.model, inputs.train, inputs.validation) if path}
+    # The files of a Hugging Face cache are links into a folder beside the snapshot.
+    paths |= {file.resolve().parent for file in Path(inputs.model).iterdir() if file.is_symlink()}
+    return [f"{path}:{path}" for path in sorted(paths)] + container.mounts

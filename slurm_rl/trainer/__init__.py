@@ -1,0 +1,5 @@
+"""From a batch to new weights, on Megatron-Core."""
+
+from slurm_rl.trainer import compat
+
+compat.install()

@@ -1,0 +1,85 @@
+"""One trainer rank: loads the policy, then carries out the coordinator's orders."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from slurm_rl.config.placement import place
+from slurm_rl.program import Program, run_program
+from slurm_rl.rundir.batch import read_batch
+from slurm_rl.rundir.orders import Orders, stage_names
+from slurm_rl.trainer import checkpoint
+from slurm_rl.trainer.policy import Policy
+from slurm_rl.trainer.ranks import Ranks, start_ranks
+from slurm_rl.trainer.sender import Sender
+from slurm_rl.trainer.step import learning_rate, train_step
+from slurm_rl.weights.store import host_store, join_store
+
+
+def main(program: Program) -> None:
+    config, attempt, checkpoints = program.config, program.attempt, program.run.checkpoints
+    timeouts = config.timeouts
+    # Between orders the coordinator may start up, validate and generate. Its time-outs say more, so outlast them.
+    patience_s = timeouts.startup_s + 3 * timeouts.step_s
+    ranks = _meet(program, patience_s)
+    policy = Policy(
+        Path(program.inputs.model),
+        config.trainer,
+        ranks,
+        config.rollout.temperature,
+        reference=config.algorithm.kl_coef > 0,
+    )
+    if start := ranks.from_first(checkpoints.progress().step):
+        checkpoint.load(policy, checkpoints.trainer_path(start))
+    sender = Sender(policy, config.weights.bucket_mb, timeouts.sync_s)
+
+    def answer(action: str, step: int, content: Any) -> None:
+        if ranks.leads_stage:
+            attempt.barrier(action, step).arrive(stage_names(ranks.parallel.pp)[ranks.stage], content)
+
+    answer("ready", 0, sender.offer(program.host))
+    orders = Orders(attempt)
+    while True:
+        order = ranks.from_first(orders.take(patience_s) if dist.get_rank() == 0 else None)
+        result: Any = None
+        match order.action:
+            case "connect":
+                sender.connect(place(config).generator.gpus)
+            case "sync":
+                result = sender.send()
+            case "train":
+                updates = read_batch(attempt.batch_path(order.step, ranks.dp))
+                result = train_step(policy, updates, config.algorithm, learning_rate(order.step, config.trainer))
+            case "save":
+                checkpoint.save(policy, checkpoints.trainer_path(order.step, draft=True))
+            case "stop":
+                sender.close()
+                dist.barrier(ranks.control)
+                dist.destroy_process_group()
+        answer(order.action, order.step, result)
+        if order.action == "stop":
+            return
+
+
+def _meet(program: Program, timeout_s: float) -> Ranks:
+    """Each node has its own torchrun. The ranks of all find each other through the run directory."""
+    share, local_rank = place(program.config).trainer, int(os.environ["LOCAL_RANK"])
+    rank, startup_s = program.index * share.gpus_per_node + local_rank, program.config.timeouts.startup_s
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(share.gpus))
+    if program.shares_gpu:
+        os.environ["NCCL_HOSTID"] = f"trainer-rank-{rank}"
+    present, meeting = program.attempt.barrier("ranks"), program.attempt.barrier("store")
+    present.arrive(f"trainer-rank-{rank}")
+    if rank == 0:
+        store, address = host_store(program.host, timeout_s)
+        meeting.arrive("trainer-rank-0", address)
+        present.take([f"trainer-rank-{other}" for other in range(share.gpus)], startup_s)
+    else:
+        store = join_store(meeting.wait(["trainer-rank-0"], startup_s)[0], timeout_s)
+    return start_ranks(store, rank, share.gpus, local_rank, program.config.trainer.parallel, timeout_s)
+
+
+if __name__ == "__main__":
+    run_program(main)

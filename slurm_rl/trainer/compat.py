@@ -1,0 +1,88 @@
+"""All that adapts Megatron-Core 0.21 to a CPU, or to running without Transformer Engine."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.attention.varlen import varlen_attn
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+# Later releases of torch want to be told that there are fewer key heads than query heads; 2.11 has no such argument.
+VARLEN_GROUPED_QUERIES: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
+
+
+def install() -> None:
+    """Call before importing Megatron-Core."""
+    if DEVICE == "cpu":
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron compiles small functions; on a CPU that only costs time
+        _make_cuda_mean_cpu(torch)
+
+
+def separate_step_counters(optimizer: Any) -> None:
+    """On loading, Megatron gives all parameters one `step` tensor, which torch's Adam then raises once for each."""
+    for part in optimizer.chained_optimizers:
+        for state in part.optimizer.state.values():
+            state["step"] = state["step"].clone()
+
+
+class _Idle:
+    """A CUDA stream or event on a device that has none."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self
+
+
+class _CpuForCuda(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = "cpu"
+        return func(*args, **kwargs)
+
+
+class _TorchWithCpuDevice:
+    def device(self, *args: Any) -> torch.device:
+        return torch.device("cpu")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+def _make_cuda_mean_cpu(torch: Any) -> None:
+    cuda, tensor = torch.cuda, torch.Tensor
+
+    # It spells out CUDA devices.
+    cuda.current_device = lambda: "cpu"
+    tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
+    _CpuForCuda().__enter__()
+
+    # It orders work by streams and events.
+    cuda.synchronize = cuda.empty_cache = tensor.record_stream = lambda *args, **kwargs: None
+    cuda.Stream = cuda.Event = cuda.current_stream = cuda.default_stream = _Idle
+    cuda.stream = lambda stream: contextlib.nullcontext()
+    cuda.is_current_stream_capturing = lambda: False
+
+    # Its optimiser compares type names with "torch.cuda.FloatTensor".
+    type_of = tensor.type
+    tensor.type = lambda self, *args, **kwargs: (
+        type_of(self, *args, **kwargs) if args or kwargs else "torch.cuda." + type_of(self).split(".")[-1]
+    )
+
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
+    from megatron.core.tensor_parallel import random
+
+    # It tracks the random state of the GPU.
+    cuda.get_rng_state = random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    cuda.set_rng_state = random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+    cuda.manual_seed = torch.default_generator.manual_seed
+
+    # This module builds torch.device("cuda", current_device()).
+    rotary_pos_embedding.torch = _TorchWithCpuDevice()

@@ -1,0 +1,42 @@
+"""The two ends of a sync. Each holds two buckets at a time: one in flight, and one being filled or loaded."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from slurm_rl.weights.link import Checksum, Link
+from slurm_rl.weights.plan import Bucket
+
+
+def send(link: Link, buckets: Iterable[Tensor]) -> str:
+    """Returns the checksum of what was sent."""
+    checksum, in_flight = Checksum(), None
+    for flat_N in buckets:
+        checksum.add(flat_N)
+        if in_flight:
+            link.wait(in_flight)
+        in_flight = link.broadcast(flat_N)
+    if in_flight:
+        link.wait(in_flight)
+    return checksum.digest()
+
+
+def receive(
+    links: list[Link], plan: list[Bucket], allocate: Callable[[int], Tensor], checksums: list[Checksum]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields every tensor by name. `links` and `checksums` have one entry for each trainer stage."""
+
+    def start(bucket: Bucket) -> tuple[Tensor, torch.distributed.Work]:
+        flat_N = allocate(sum(bucket.sizes))  # never reused: vLLM holds a tensor until its layer is complete
+        return flat_N, links[bucket.stage].broadcast(flat_N)
+
+    coming = start(plan[0])
+    for index, bucket in enumerate(plan):
+        flat_N, work = coming
+        links[bucket.stage].wait(work)
+        if index + 1 < len(plan):
+            coming = start(plan[index + 1])
+        checksums[bucket.stage].add(flat_N)
+        for (name, shape), piece in zip(bucket.tensors.items(), flat_N.split(bucket.sizes), strict=True):
+            yield name, piece.view(shape)
