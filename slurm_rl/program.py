@@ -35,6 +35,7 @@ class Program:
     index: int  # the trainer node's or the replica's
     host: str  # the address at which the job's other nodes reach this one
     cpus: int  # granted to this role on this node
+    gpus: int  # of the whole job
     shares_gpu: bool  # with another process of the job
     run: RunDir
     attempt: Attempt
@@ -50,6 +51,7 @@ class Program:
             index=int(os.environ["SLURM_RL_INDEX"]),
             host=os.environ["SLURM_RL_HOST"],
             cpus=int(os.environ["SLURM_RL_CPUS"]),
+            gpus=int(os.environ["SLURM_RL_GPUS"]),
             shares_gpu=os.environ["SLURM_RL_SHARES_GPU"] == "1",
             run=run,
             attempt=attempt,

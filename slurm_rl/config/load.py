@@ -96,7 +96,7 @@ def _override(text: str) -> _Layer:
     # Where only text makes sense, `name=a: b #1` is that text and not YAML.
     annotation = getattr(getattr(_section(Config, parts[:-1]), "model_fields", {}).get(parts[-1]), "annotation", None)
     is_text = value != "null" and _leaves(annotation) - {type(None)} == {str}
-    parsed = value if is_text else yaml_text.parse(value, f"command line: {key}")
+    parsed: Any = value if is_text else yaml_text.parse(value, f"command line: {key}")
     for part in reversed(parts):
         parsed = {part: parsed}
     return _Layer("command line", parsed, Path.cwd())

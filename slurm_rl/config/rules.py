@@ -92,6 +92,9 @@ def _site(config: Config) -> Problems:
         if config.placement == "shared":
             for name in sorted(getattr(launcher, role).keys() - {"container", "python", "env"}):
                 yield f"launcher.{role}.{name}", "one allocation has one kind of node; use placement: split"
+    if launcher.resources("generator").mem_per_cpu and not launcher.resources("trainer").mem_per_cpu:
+        remedy = "give both roles a mem_per_cpu, or both a mem"
+        yield "launcher.generator.mem_per_cpu", f"sbatch carries the trainer's --mem over, and refuses both; {remedy}"
     if launcher.kind == "local" and launcher.setup:
         yield "launcher.setup", "the local launcher has no batch script; run these commands before launching"
     if launcher.kind == "slurm" and {"%", "\\"} & set(config.run_dir):

@@ -29,7 +29,8 @@ async def coordinate(program: Program) -> None:
 
     session = open_session(program.attempt.secret)
     await engines.connect(session)
-    await Loop(config, engines, player, train, validation, run.checkpoints, reporter).run(run.checkpoints.progress())
+    loop = Loop(config, program.gpus, engines, player, train, validation, run.checkpoints, reporter)
+    await loop.run(run.checkpoints.progress())
     await session.close()
     await env.close()
     reporter.close()

@@ -10,7 +10,6 @@ from statistics import fmean
 
 from slurm_rl.algorithms.advantages import group_advantages
 from slurm_rl.config import Config
-from slurm_rl.config.placement import place
 from slurm_rl.coordinator.engines import Engines
 from slurm_rl.coordinator.episodes import Group, Player
 from slurm_rl.coordinator.packing import Sample
@@ -24,6 +23,7 @@ from slurm_rl.rundir.metrics import Row
 @dataclass(frozen=True)
 class Loop:
     config: Config
+    gpus: int
     engines: Engines
     player: Player
     train_prompts: Prompts
@@ -57,7 +57,7 @@ class Loop:
                     await asyncio.gather(*batches)  # no request may span a change of weights
                 with _timed(row, "sync_s"):
                     await self.engines.sync(step)
-            row["tokens_per_s_per_gpu"] = row["tokens"] / row["step_s"] / place(config).gpus
+            row["tokens_per_s_per_gpu"] = row["tokens"] / row["step_s"] / self.gpus
 
             if self.validation_prompts and self.is_due(step, config.validation.every):
                 with _timed(row, "validate_s"):

@@ -39,7 +39,7 @@ class Replica:
         self.groups = 0  # running now
 
     async def generate(self, prompt: list[int], sampling: Sampling) -> Reply:
-        settings = vars(sampling) | {"logprobs": 0, "detokenize": False}
+        settings = vars(sampling) | {"logprobs": 0, "flat_logprobs": True, "detokenize": False}
         answer = await self._post("inference/v1/generate", {"token_ids": prompt, "sampling_params": settings})
         (choice,) = answer["choices"]
         if choice["finish_reason"] not in ("stop", "length"):

@@ -4,6 +4,7 @@ import json
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ class TaskFile:
             text = line.decode("utf-8-sig")
             if not text.strip():
                 return None
-            row = json.loads(text)
+            row = json.loads(text, parse_float=Decimal)
         except UnicodeDecodeError:
             raise ValueError("not UTF-8 text; save the file as JSONL in UTF-8") from None
         except json.JSONDecodeError as error:
@@ -74,7 +75,10 @@ class TaskFile:
             raise ValueError("not a JSON object; write one object a line, without an array around them")
         prompt = _column(row, self._settings.prompt_key, PROMPT_COLUMNS, "data.prompt_key")
         answer = _column(row, self._settings.answer_key, ANSWER_COLUMNS, "data.answer_key")
-        return Task(self._prompt(prompt), _answer(answer))
+        task = Task(self._prompt(prompt), _answer(answer))
+        for message in [{"content": task.prompt}] if isinstance(task.prompt, str) else task.prompt:
+            message["content"].encode()  # JSON can hold half a surrogate pair, which no tokenizer takes
+        return task
 
     def _prompt(self, value: Any) -> str | Chat:
         if isinstance(value, str) and value.strip():
@@ -102,7 +106,9 @@ def _column(row: dict[str, Any], chosen: str | None, usual: tuple[str, ...], set
 
 
 def _answer(value: Any) -> str:
-    text = str(value) if type(value) in (str, int, float) and value == value else ""  # NaN is pandas' empty cell
+    text = str(value) if type(value) in (str, int) else ""
+    if isinstance(value, Decimal) and abs(value.adjusted()) < 1000:
+        text = f"{value:f}"  # as LaTeX, 1e-7 would be e - 7
     gold = text.rpartition("####")[2].strip()  # GSM8K puts a worked solution first
     if not gold:
         raise ValueError(f"the answer is {value!r}; it must be a number or text that is not empty")

@@ -21,8 +21,8 @@ cli_args = (
 )
 
 
-def default_options(parser: Any, *, replicas_per_gpu: int) -> dict[str, Any]:
-    """What `generator.vllm` may override. `replicas_per_gpu` is 0 unless the GPU is shared."""
+def default_options(parser: Any, given: dict[str, Any], *, replicas_per_gpu: int) -> dict[str, Any]:
+    """What `given`, the config's `generator.vllm`, may override. `replicas_per_gpu` is 0 unless the GPU is shared."""
     options: dict[str, Any] = {}
     if "--enable-scale-out" in parser._option_string_actions:  # 0.32 serves token ids only with it; 0.26 lacks it
         options["enable_scale_out"] = True
@@ -32,8 +32,14 @@ def default_options(parser: Any, *, replicas_per_gpu: int) -> dict[str, Any]:
         options["enable_chunked_prefill"] = (
             False  # a seeded request that is cut rewinds its generator, as only a GPU can
         )
+    elif replicas_per_gpu:
+        # vLLM sizes its cache by watching the GPU's free memory, which the trainer is changing at the same time.
+        options["gpu_memory_utilization"] = 0.3 / replicas_per_gpu
+        options["kv_cache_memory_bytes"] = int(0.2 * current_platform.get_device_total_memory() / replicas_per_gpu)
     else:
-        options["gpu_memory_utilization"] = 0.3 / replicas_per_gpu if replicas_per_gpu else 0.85
+        options["gpu_memory_utilization"] = 0.85  # leaves room for the buckets of a sync
+    if "gpu_memory_utilization" in given:
+        options.pop("kv_cache_memory_bytes", None)  # it would win
     return options
 
 

@@ -31,7 +31,7 @@ def _arguments(program: Program, port: int) -> Any:
     bf16 = precision == "bf16" or (precision == "auto" and compat.DEVICE == "cuda")
     sharing = place(config).generator.gpus_per_node if program.shares_gpu else 0
     options = {
-        **compat.default_options(parser, replicas_per_gpu=sharing),
+        **compat.default_options(parser, config.generator.vllm, replicas_per_gpu=sharing),
         "skip_tokenizer_init": True,
         "disable_uvicorn_access_log": True,
         **config.generator.vllm,

@@ -95,7 +95,7 @@ def _resolve(config: Config, run: RunDir) -> Inputs:
         )
     with train.open("rb") as file:
         train_digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return Inputs(str(model), str(train), validation and str(validation), _model_digest(model), train_digest)
+    return Inputs(str(model), str(train), str(validation) if validation else None, _model_digest(model), train_digest)
 
 
 def _check_layout(config: Config, model: Path) -> None:

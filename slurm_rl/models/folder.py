@@ -24,7 +24,7 @@ def stored_tensors(folder: Path) -> dict[str, tuple[Path, Shape]]:
     """The file and the shape of each tensor."""
     index = folder / "model.safetensors.index.json"
     names = set(read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    tensors = {}
+    tensors: dict[str, tuple[Path, Shape]] = {}
     for path in sorted(folder / name for name in names):
         tensors |= {name: (path, tuple(entry["shape"])) for name, entry in _header(path).items()}
     return tensors

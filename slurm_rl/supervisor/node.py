@@ -70,6 +70,7 @@ def variables(run: RunDir, attempt: Attempt, role: Role, launch: Launch, scratch
         "SLURM_RL_INDEX": str(launch.index),
         "SLURM_RL_HOST": host,
         "SLURM_RL_CPUS": str(cpus),
+        "SLURM_RL_GPUS": str(len(visible) * placement.nodes if shares_gpu else placement.gpus),
         "SLURM_RL_SHARES_GPU": str(int(shares_gpu)),
     }
     if visible:

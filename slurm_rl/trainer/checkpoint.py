@@ -21,6 +21,7 @@ def save(policy: Policy, folder: Path) -> None:
 
 def load(policy: Policy, folder: Path) -> None:
     layout = dist_checkpointing.load_content_metadata(str(folder))
+    compat.allocate_adam_state(policy.optimizer)
     state = dist_checkpointing.load(_state(policy, layout, loading=True), str(folder))
     policy.model.load_state_dict(state["model"])
     policy.optimizer.load_state_dict(state["optimizer"])

@@ -24,6 +24,14 @@ def install() -> None:
         _make_cuda_mean_cpu(torch)
 
 
+def allocate_adam_state(optimizer: Any) -> None:
+    """To load, Megatron first reads the state of torch's Adam, which has none before its first step."""
+    for part in optimizer.chained_optimizers:
+        part.init_state_fn(part.optimizer, part.config)
+        for state in part.optimizer.state.values():
+            state["step"] = torch.zeros(())
+
+
 def separate_step_counters(optimizer: Any) -> None:
     """On loading, Megatron gives all parameters one `step` tensor, which torch's Adam then raises once for each."""
     for part in optimizer.chained_optimizers:

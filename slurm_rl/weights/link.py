@@ -2,6 +2,7 @@
 
 import hashlib
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ class Link:
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, timeout_s: float) -> None:
         """Rank 0 sends. Returns once all `size` members are connected."""
         self._timeout = timedelta(seconds=timeout_s)
-        self._group: dist.ProcessGroupNCCL | dist.ProcessGroupGloo
+        self._group: Any
         if device.type == "cuda":
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = self._timeout

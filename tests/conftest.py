@@ -1,0 +1,48 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import tiny
+from jobs import ROOT
+
+# Nothing here leaves the machine.
+os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return {name: tiny.save_model(tmp_path_factory.mktemp(name), name == "tied") for name in ("tied", "untied")}
+
+
+@pytest.fixture
+def config(tmp_path, models):
+    """The path of a config for the tied model. Its run directory is the fixture `run`."""
+    return tiny.save_config(tmp_path, models["tied"])
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    if os.geteuid() != 0 or not shutil.which("slurmctld", path=os.environ["PATH"] + ":/usr/sbin"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("a throw-away Slurm needs root and Slurm's daemons")
+    script, folder = ROOT / "tests" / "slurm-sandbox", tempfile.mkdtemp(prefix="slurm-", dir="/tmp")
+    subprocess.run([script, "up", folder, "4", "8"], check=True)
+    yield Path(folder)
+    subprocess.run([script, "down", folder], check=True)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def slurm(sandbox, monkeypatch):
+    """A real Slurm: nodes n1 to n4 with 8 CPUs and 8 pretended GPUs each, in the partitions main and urgent."""
+    monkeypatch.setenv("SLURM_CONF", str(sandbox / "etc" / "slurm.conf"))
+    yield
+    subprocess.run(["scancel", "--user=root"], check=True)

@@ -1,0 +1,132 @@
+"""Worked examples, in float64 and to six decimals."""
+
+import math
+
+import pytest
+import torch
+
+from slurm_rl.algorithms.advantages import group_advantages
+from slurm_rl.algorithms.losses import STATISTICS, Logprobs, kl_penalty, policy_loss
+from slurm_rl.config.schema import Algorithm
+
+
+def near(expected):
+    return pytest.approx(expected, abs=1e-6)
+
+
+def tensor(*values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def sequence_x():
+    cur = tensor(-0.8, -1.1, -1.2).requires_grad_()
+    return Logprobs(gen_V=tensor(-1, -2, -0.5), old_V=tensor(-0.9, -1, -1.5), cur_V=cur, ref_V=tensor(-1, -1, -1))
+
+
+@pytest.mark.parametrize(
+    ("rewards", "baseline", "normalize", "expected"),
+    [
+        ([1, 0, 0, 0], "leave_one_out", True, [1] + [-0.577349] * 3),
+        ([1, 0, 0, 0], "group", True, [1.499997] + [-0.499999] * 3),
+        ([1, 0, 0, 0], "leave_one_out", False, [1] + [-0.333333] * 3),
+        ([1, 0, 0, 0], "group", False, [0.75] + [-0.25] * 3),
+        ([1, 1, 0, 0], "leave_one_out", True, [1.154699] * 2 + [-1.154699] * 2),
+        ([1, 1, 0, 0], "group", True, [0.866024] * 2 + [-0.866024] * 2),
+        ([1, 1, 0, 0], "leave_one_out", False, [0.666667] * 2 + [-0.666667] * 2),
+        ([1, 1, 0, 0], "group", False, [0.5] * 2 + [-0.5] * 2),
+        ([1, 0], "leave_one_out", True, [1, -1]),
+        ([1, 0], "group", True, [0.707106, -0.707106]),
+        ([1, 0], "leave_one_out", False, [1, -1]),
+        ([1, 0], "group", False, [0.5, -0.5]),
+    ],
+)
+def test_advantages(rewards, baseline, normalize, expected):
+    assert group_advantages(rewards, Algorithm(baseline=baseline, normalize_std=normalize)) == near(expected)
+
+
+@pytest.mark.parametrize("baseline", ["leave_one_out", "group"])
+@pytest.mark.parametrize("rewards", [[1, 1, 1, 1], [0.1] * 7, [0.7]])
+def test_N7_equal_rewards_and_a_group_of_one_give_exactly_zero(baseline, rewards):
+    assert group_advantages(rewards, Algorithm(baseline=baseline)) == [0.0] * len(rewards)
+
+
+def test_rounding_noise_is_not_taken_for_spread_but_real_spread_is():
+    assert group_advantages([1.0] + [0.7] * 15, Algorithm())[0] == near(0.3)
+    assert group_advantages([1, 0, 0, 0.001], Algorithm())[0] == near(1728.479643)
+
+
+@pytest.mark.parametrize(
+    ("advantage", "ratio", "expected", "gradient"),
+    [(1, 0.5, -0.5, -0.5), (1, 1.1, -1.1, -1.1), (1, 1.5, -1.28, 0), (-1, 0.5, 0.8, 0), (-1, 1.5, 1.5, 1.5)],
+)
+def test_the_clipped_loss(advantage, ratio, expected, gradient):
+    cur = tensor(math.log(ratio) - 1).requires_grad_()
+    settings = Algorithm(clip_high=0.28, kl_coef=0.0)
+    loss, _ = policy_loss(Logprobs(tensor(-1), tensor(-1), cur, None), tensor(advantage), 1, settings)
+    loss.backward()
+    assert (loss.item(), cur.grad.item()) == near((expected, gradient))
+
+
+def test_N6_micro_batches_add_up_to_the_token_mean():
+    def part(*losses):
+        zeros = torch.zeros(len(losses), dtype=torch.float64)
+        return policy_loss(Logprobs(zeros, zeros, zeros, None), -tensor(*losses), 4, Algorithm(kl_coef=0.0))[0].item()
+
+    assert part(1) + part(3, 3, 3) == part(1, 3, 3, 3) == 2.5
+
+
+def test_N5_no_valid_token_gives_zero():
+    loss, sums = policy_loss(Logprobs(*[tensor()] * 4), tensor(), 0, Algorithm())
+    assert loss == 0 and sums.tolist() == [0] * len(STATISTICS)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "value", "gradient"), [("k1", 0.5, 1.5), ("k2", 0.125, 0.625), ("k3", 0.106531, 0.5)]
+)
+def test_the_kl_gradient_includes_the_sampling_term(estimator, value, gradient):
+    cur = tensor(-1).requires_grad_()
+    kl = kl_penalty(Logprobs(tensor(-3), tensor(-1), cur, tensor(-1.5)), Algorithm(kl_estimator=estimator))
+    kl.backward()
+    assert (kl.item(), cur.grad.item()) == near((value, gradient))
+
+
+@pytest.mark.parametrize(
+    ("gap", "settings", "value", "gradient"),
+    [
+        (5, {}, 10, 0),
+        (-30, {"kl_output_clamp": None}, 19, 0),
+        (200, {"kl_output_clamp": None}, math.exp(20) - 21, 0),
+        (-30, {"kl_output_clamp": None, "kl_input_clamp": None}, 29, 30),
+        (-0.5, {"kl_on_policy": True}, 0.106531 * math.e, 0.5 * math.e),
+    ],
+)
+def test_kl_clamps_and_the_on_policy_factor(gap, settings, value, gradient):
+    cur = tensor(-1).requires_grad_()
+    kl = kl_penalty(Logprobs(tensor(-2), tensor(-1), cur, tensor(gap - 1)), Algorithm(**settings))
+    kl.backward()
+    assert (kl.item(), cur.grad.item()) == pytest.approx((value, gradient), abs=1e-5)
+
+
+def test_the_plain_mismatch_weight_scales_the_policy_term_only():
+    logprobs = sequence_x()
+    loss, _ = policy_loss(logprobs, tensor(1, 1, 1), 3, Algorithm(clip_high=0.28, mismatch="plain"))
+    policy_term = -(1.105171 * 1.105171 + 2.718282 * 0.904837 + 0.367879 * 1.28) / 3
+    assert loss.item() == near(policy_term + 0.01 * 0.015101)
+    loss.backward()
+    assert logprobs.cur_V.grad[[0, 2]].tolist() == near([-0.406468, -0.000667])
+
+
+def test_the_metrics_of_sequence_x():
+    _, sums = policy_loss(sequence_x(), tensor(1, 1, 1), 3, Algorithm(clip_high=0.28))
+    means = dict(zip(STATISTICS, (sums / 3).tolist(), strict=True))
+    del means["loss"]
+    assert means == near(
+        dict(
+            kl=0.015101,
+            clip_fraction=1 / 3,
+            token_mult_prob_error=2.180578,
+            gen_kl_error=0.363777,
+            policy_kl_error=0.363666,
+            approx_entropy=1.426196,
+        )
+    )

@@ -1,0 +1,180 @@
+import csv
+import re
+
+import pytest
+from jobs import ROOT
+
+from slurm_rl.config import Config, load_config, yaml_text
+from slurm_rl.config.placement import Component, Share, place
+from slurm_rl.config.section import Section
+from slurm_rl.errors import InputError
+
+LLAMA = ROOT / "configs" / "grpo-llama-h100.yaml"
+
+
+def variant(tmp_path, text, name="mine.yaml"):
+    (tmp_path / name).write_text(f"extends: grpo-llama-h100\n{text}\n")
+    return tmp_path / name
+
+
+def refusal(*arguments, **options):
+    with pytest.raises(InputError) as caught:
+        load_config(*arguments, **options)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("spelling", ["1e-6", "1E-6", "1.0e-6", "0.000001", ".1e-5"])
+def test_L6_a_learning_rate_is_a_float_in_a_file_and_in_an_override(tmp_path, spelling):
+    assert load_config(variant(tmp_path, f"trainer: {{lr: {spelling}}}")).trainer.lr == 0.000001
+    assert load_config(LLAMA, [f"trainer.lr={spelling}"]).trainer.lr == 0.000001
+
+
+def test_a_mistake_names_the_file_that_made_it_with_key_value_and_remedy(tmp_path):
+    base = variant(tmp_path, "trainer: {lr: fast}\nrollout: {Promts_per_step: 3}", "base.yaml")
+    (tmp_path / "top.yaml").write_text("extends: base.yaml\n")
+    assert sorted(refusal(tmp_path / "top.yaml", ["steps=many"]).splitlines()) == [
+        f"{base}: rollout.Promts_per_step = 3: unknown key; did you mean prompts_per_step?",
+        f"{base}: trainer.lr = 'fast': must be a valid number",
+        "command line: steps = 'many': must be a valid integer",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("trainer.lr=fast", "trainer.lr = 'fast'"),
+        ("steps=true", "steps = True: must be a valid integer"),
+        ("steps=0", "steps = 0: must be greater than 0"),
+        ("trainer=3", "trainer = 3: must be a mapping"),
+        ("steps", "write key=value"),
+        ("trainer.parallel=[1,2]", "must be a mapping"),
+        ("rollout.top_p=0.9", "rollout.top_p = 0.9: unknown key"),
+        ("rollout.temperature=0", "rollout.temperature"),
+        ("rollout.samples_per_prompt=1 trainer.batch_size=null", "a group of one"),
+        ("trainer.batch_size=500", "must divide the 64 x 32 = 2048 samples"),
+        ("trainer.parallel.tp=3", "tp x pp = 3 must divide the trainer's 8 GPUs"),
+        ("trainer.parallel.cp=2", "trainer.parallel.cp = 2: must be 1"),
+        ("generator.parallel.tp=16", "must divide the 8 GPUs of a generator node"),
+        ("trainer.gpus_per_node=9", "at most launcher.gpus_per_node, 8"),
+        ("trainer.micro_batch_tokens=100", "at least model.max_seq_len"),
+        ("rollout.max_new_tokens=4096", "no room for a prompt"),
+        ("rollout.max_age=1 algorithm.mismatch=none", "set algorithm.mismatch: plain"),
+        ("generator.vllm.logprobs-mode=raw_logprobs", "generator.vllm.logprobs_mode: is set by slurm_rl"),
+        ("generator.vllm.host=0.0.0.0", "launcher.network_interface"),
+        ("trainer.megatron.calculate_per_token_loss=false", "is set by slurm_rl"),
+        ("data.prompt_template=Solve", "must contain {prompt}"),
+        ("launcher.mem=10G launcher.mem_per_cpu=1G", "mem and mem_per_cpu exclude each other"),  # L10
+        ("launcher.generator.mem=10G launcher.generator.mem_per_cpu=1G", "exclude each other"),
+        ("launcher.generator.partiton=a", "launcher.generator.partiton = 'a': unknown key; did you mean partition?"),
+        ("launcher.generator.mem_per_cpu=1G", "give both roles a mem_per_cpu"),
+        ("launcher.time=4h", "must be a Slurm time limit"),
+        ("launcher.exclusive=false", "set launcher.cpus_per_node"),
+        ("launcher.sbatch.nodes=3", "set trainer.nodes or generator.nodes instead"),
+        ("placement=shared launcher.generator.partition=a", "use placement: split"),
+        ("launcher=local trainer.nodes=2", "the local launcher has one node"),
+        ("launcher=nowhere", "one of these names: apptainer, local, pyxis, slurm"),
+        ("launcher=pyxis", "launcher.container.image: is required"),
+        ("run_dir=/a/50%j", "run_dir = '/a/50%j'"),
+        ("format=2", "upgrade slurm_rl"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(overrides, message):
+    assert message in refusal(LLAMA, overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "a config is a YAML mapping"),
+        ("- a", "a config is a YAML mapping"),
+        ("steps: 1\nsteps: 2", "line 2: not valid YAML: the key 'steps' appears twice"),
+        ("a:\n\tb: 1", "line 2: not valid YAML"),
+        ("1: 2", "a key must be text"),
+        ("a: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("extends: bad.yaml", "bad.yaml: extends"),
+        ("extends: gone.yaml", "there is no file 'gone.yaml'"),
+        pytest.param("a: " + "[" * 50_000, "nested more than 20 levels", id="deep"),
+        pytest.param("#" * 300_000, "at most 256 KiB", id="large"),
+        ("a: &a [*a]", "with aliases expanded"),
+        pytest.param(
+            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+            "with aliases expanded",
+            id="alias-bomb",
+        ),
+    ],
+)
+def test_bad_files_are_refused_by_cause(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    assert message in refusal(tmp_path / "bad.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
+    (tmp_path / LLAMA.name).write_text(LLAMA.read_text(), encoding, newline="\r\n")
+    assert load_config(tmp_path / LLAMA.name) == load_config(LLAMA)
+
+
+@pytest.mark.parametrize("text", ["123", "1e5", "no", "2026-01-01", "a: b #c", "4:00:00", "[x", "007"])
+def test_text_stays_text_through_an_override_and_the_stored_config(tmp_path, text):
+    config = load_config(LLAMA, [f"name={text}", f"data.system_prompt={text}"])
+    assert config.name == config.data.system_prompt == text
+    (tmp_path / "config.yaml").write_text(yaml_text.dump(config.model_dump()))
+    assert load_config(tmp_path / "config.yaml") == config
+
+
+def test_a_site_file_extends_a_shipped_launcher_and_overrides_go_on_top(tmp_path):
+    (tmp_path / "slurm.yaml").write_text("extends: slurm\npartition: gpu\ngpus_per_node: 4\n")
+    recipe = variant(tmp_path, "launcher: {qos: low}")
+    assert load_config(recipe).launcher.qos == "low"
+    launcher = load_config(recipe, ["launcher.account=0042"], launcher=str(tmp_path / "slurm.yaml")).launcher
+    assert (launcher.partition, launcher.gpus_per_node, launcher.account, launcher.qos) == ("gpu", 4, "0042", None)
+
+
+def test_paths_are_found_beside_the_config_from_any_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = load_config("quickstart")
+    assert config.data.train == str(ROOT / "configs" / "data" / "sums-train.jsonl")
+    assert config.run_dir == str(tmp_path / "runs" / "quickstart")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "generator", "components"),
+    [
+        ("", Share(1, 0, 1, 0, 8), [("trainer", 1, 8), ("generator", 1, 8)]),
+        ("placement=shared trainer.nodes=2", Share(0, 2, 1, 0, 8), [("trainer", 3, 8)]),
+        (
+            "placement=shared trainer.gpus_per_node=4 generator.gpus_per_node=2",
+            Share(0, 0, 1, 4, 2),
+            [("trainer", 1, 6)],
+        ),
+        ("launcher=local", Share(0, 0, 1, 1, 1), [("trainer", 1, 2)]),
+    ],
+)
+def test_the_roles_never_get_the_same_gpu(overrides, generator, components):
+    placement = place(load_config(LLAMA, overrides.split()))
+    assert placement.generator == generator
+    assert placement.components == tuple(Component(*component) for component in components)
+
+
+def test_the_llama_recipe_has_the_published_rows_figures():
+    table = ROOT.parent / "shared" / "data" / "published-runs.csv"
+    if not table.exists():
+        pytest.skip("the table of published runs is not here")
+    row, config = next(csv.DictReader(table.read_text().splitlines())), load_config(LLAMA)
+    assert config.model.name.endswith(row["model"])
+    ours = [place(config).gpus, config.rollout.prompts_per_step, config.rollout.samples_per_prompt, config.batch_size]
+    assert ours == [int(row[key]) for key in ("gpus", "prompts", "generations", "train_batch")]
+    assert (config.model.max_seq_len, config.trainer.lr) == (int(row["max_seq"]), float(row["lr"]))
+
+
+def test_every_key_is_documented():
+    def keys(section):
+        for name, field in section.model_fields.items():
+            inner = [one for one in (field.annotation, *getattr(field.annotation, "__args__", ())) if is_section(one)]
+            yield from keys(inner[0]) if inner else [name]
+
+    def is_section(kind):
+        return isinstance(kind, type) and issubclass(kind, Section)
+
+    quoted = " ".join(re.findall("`(.*?)`", (ROOT / "docs" / "config.md").read_text()))
+    assert set(keys(Config)) <= set(re.findall(r"\w+", quoted))

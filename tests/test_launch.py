@@ -1,0 +1,202 @@
+"""The command line up to the queue: the batch script, and what is refused before it."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from jobs import ROOT, launch, succeed
+
+from slurm_rl.config import load_config
+from slurm_rl.errors import InputError
+from slurm_rl.launch.preflight import prepare
+from slurm_rl.launch.submit import batch_script
+from slurm_rl.rundir.checkpoints import Progress
+
+LLAMA = ROOT / "configs" / "grpo-llama-h100.yaml"
+
+
+def components(script):
+    return [
+        dict(shlex.split(line)[1][2:].partition("=")[::2] for line in block.splitlines() if line.startswith("#SBATCH"))
+        for block in script.split("#SBATCH hetjob\n")
+    ]
+
+
+def refusal(config, *overrides):
+    with pytest.raises(InputError) as caught:
+        prepare(load_config(config, overrides))
+    return str(caught.value)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def add_checkpoint(run, step):
+    run.checkpoints.begin(step)
+    (run.checkpoints.trainer_path(step, draft=True) / ".metadata").touch()
+    run.checkpoints.publish(Progress(step, 0), None)
+
+
+def test_a_dry_run_needs_no_slurm_no_network_and_no_torch_and_writes_nothing(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "slurm_rl.launch", LLAMA, "--dry-run"]
+    result = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PATH": ""}, capture_output=True, text=True)
+    assert result.returncode == 0
+    assert [(one["nodes"], one["gpus-per-node"]) for one in components(result.stdout)] == [("1", "8"), ("1", "8")]
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "submitit" in imported
+    assert not imported & {"torch", "transformers", "huggingface_hub", "datasets", "ray"}
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("given", "asked"), [("4:00:00", "4:00:00"), ("240", "240"), ('"1-00:00:00"', "1-00:00:00")])
+def test_L7_a_time_limit_keeps_its_slurm_meaning(tmp_path, given, asked):
+    (tmp_path / "mine.yaml").write_text(f"extends: grpo-llama-h100\nlauncher:\n  time: {given}\n")
+    for config in load_config(tmp_path / "mine.yaml"), load_config(LLAMA, [f"launcher.time={given.strip('"')}"]):
+        assert [one["time"] for one in components(batch_script(config))] == [asked, asked]
+
+
+def test_L8_L10_each_component_gets_its_own_resources():
+    overrides = ["trainer.nodes=2", "generator.nodes=3", "launcher.partition=big", "launcher.mem_per_cpu=2G"]
+    overrides += ["launcher.generator={partition: small, gpus_per_node: 4, gpu_type: l40, mem: 100G}"]
+    first, second = components(batch_script(load_config(LLAMA, overrides)))
+    keys = ["nodes", "partition", "gpus-per-node", "mem", "mem-per-cpu", "exclusive"]
+    assert [first.get(key) for key in keys] == ["2", "big", "8", None, "2G", ""]
+    assert [second.get(key) for key in keys] == ["3", "small", "l40:4", "100G", None, ""]
+
+
+@pytest.mark.parametrize(
+    "key", ["name", "run_dir", "launcher.partition", "launcher.account", "launcher.time", "launcher.mem"]
+)
+def test_a_line_break_cannot_add_a_directive(key):
+    for text in "1\n#SBATCH --nodes=99", "1\r#SBATCH --nodes=99":
+        with pytest.raises(InputError, match=key):
+            load_config(LLAMA, [f"{key}={text}"])
+
+
+@pytest.mark.parametrize(
+    "override", ['launcher.sbatch={comment: "a\\nb"}', 'launcher.sbatch={"a\\nb": c}', 'launcher={mem: "1\\n"}']
+)
+def test_a_line_break_cannot_hide_in_a_mapping(override):
+    with pytest.raises(InputError, match="launcher"):
+        load_config(LLAMA, [override])
+
+
+def test_bad_input_exits_with_2_and_one_message(config, run):
+    result = launch(config, "trainer.lrr=1")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr == "error: command line: trainer.lrr = 1: unknown key; did you mean lr?\n"
+    assert not run.exists()
+
+
+def test_without_sbatch_it_exits_with_1_and_names_the_way_out(config, run):
+    result = launch(config, "--launcher", "slurm", env=os.environ | {"PATH": ""})
+    assert result.returncode == 1
+    assert "sbatch is not on the PATH" in result.stderr and "--launcher local" in result.stderr
+    assert len(result.stderr.splitlines()) == 1 and not run.exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("data.train=gone.jsonl", "data.train = gone.jsonl: does not exist"),
+        ("data.validation=data/gone.jsonl", "data.validation = data/gone.jsonl: does not exist"),
+        ("model.name=/no/model", "model.name = /no/model: does not exist"),
+        ("model.name=nobody/nothing", "the Hugging Face hub did not supply it"),  # L4, with the hub out of reach
+        ("data.train=nobody/nothing", "data.train = nobody/nothing: is no file here"),
+        ("model.max_seq_len=257 trainer.micro_batch_tokens=null", "has 256 positions"),
+        ("trainer.gpus_per_node=4 trainer.parallel.tp=4", "does not divide the 2 key-value heads"),
+        ("trainer.gpus_per_node=3 trainer.parallel.pp=3", "does not divide the 2 layers"),
+        ("generator.gpus_per_node=3 generator.parallel.tp=3", "does not divide the 4 attention heads"),
+        ("trainer.megatron.num_layers=1", "comes from the config.json"),
+        ("data.answer_key=gold", "line 1: has no column 'gold' (its columns: prompt, answer)"),
+    ],
+)
+def test_bad_inputs_are_refused_before_anything_is_written(config, run, overrides, message):
+    assert message in refusal(config, *overrides.split())
+    assert not run.exists()
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda model: edit_json(model / "config.json", model_type="gpt2"), "model_type 'gpt2' is not supported"),
+        (lambda model: edit_json(model / "config.json", attention_bias=True), "attention_bias = True"),
+        (lambda model: edit_json(model / "config.json", rope_parameters={"rope_type": "yarn"}), "'yarn'"),
+        (lambda model: edit_json(model / "config.json", tie_word_embeddings=False), "lm_head.weight is absent"),
+        (lambda model: edit_json(model / "config.json", num_hidden_layers=1), "model.layers.1."),
+        (lambda model: os.truncate(model / "model.safetensors", 100_000), "cut short"),
+        (lambda model: (model / "model.safetensors").write_text("version 1 of a pointer"), "not a whole safetensors"),
+        (lambda model: (model / "config.json").unlink(), "config.json: No such file"),
+        (lambda model: (model / "tokenizer.json").unlink(), "has no tokenizer.json"),
+        (lambda model: (model / "chat_template.jinja").unlink(), "has no chat template"),
+    ],
+)
+def test_a_model_that_cannot_be_trained_is_refused_by_cause(config, models, tmp_path, damage, message):
+    model = shutil.copytree(models["tied"], tmp_path / "model")
+    damage(model)
+    assert message in refusal(config, f"model.name={model}", "data.system_prompt=say")
+
+
+def test_L4_a_hub_name_becomes_a_local_folder(config, models, run, tmp_path):
+    cached = tmp_path / "hub" / "models--someone--tiny"
+    snapshot = shutil.copytree(models["tied"], cached / "snapshots" / ("a" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("a" * 40)
+    code = "import sys, slurm_rl.launch.command as c; c.preflight.prepare(c.load_config(sys.argv[1], sys.argv[2:]))"
+    env = os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub")}
+    subprocess.run([sys.executable, "-c", code, config, "model.name=someone/tiny"], env=env, check=True)
+    assert json.loads((run / "run.json").read_text())["inputs"]["model"] == str(snapshot)
+
+
+def test_a_data_set_becomes_a_local_jsonl_file(config, tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    rows = [{"problem": "Solve $4x=1$.", "generated_solution": "Divide.", "expected_answer": "\\frac{1}{4}"}]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "set" / "train.parquet")
+    inputs = prepare(load_config(config, [f"data.train={tmp_path / 'set'}"])).inputs()
+    assert [json.loads(line) for line in Path(inputs.train).read_text().splitlines()] == rows
+
+
+def test_R13_a_directory_with_other_files_is_left_alone(config, run):
+    run.mkdir()
+    (run / "config.yaml").write_text("mine: true\n")
+    assert "holds files that are not a slurm_rl run" in refusal(config)
+    assert contents(run) == {run / "config.yaml": b"mine: true\n"}
+
+
+def test_R13_another_models_run_is_left_alone(config, run, tmp_path):
+    add_checkpoint(prepare(load_config(config)), 2)
+    before = contents(run)
+    same_shape = tiny.save_model(tmp_path / "other", tied=True, seed=1)
+    assert "holds a run of another model" in refusal(config, f"model.name={same_shape}")
+    assert contents(run) == before
+
+
+def test_a_checkpoint_fixes_what_is_learnt_but_not_where(config, run, models, tmp_path):
+    prepare(load_config(config, ["trainer.lr=1"]))
+    add_checkpoint(prepare(load_config(config)), 2)
+    assert "seed: 42 -> 1; trainer.lr: 0.001 -> 0.5" in refusal(config, "trainer.lr=0.5", "seed=1")
+    moved = shutil.copytree(models["tied"], tmp_path / "moved")
+    continued = prepare(load_config(config, ["steps=9", "trainer.gpus_per_node=2", f"model.name={moved}"]))
+    assert (continued.config().steps, continued.inputs().model) == (9, str(moved))
+    (tmp_path / "digits.jsonl").write_text('{"prompt": "say 1", "answer": 1}\n')
+    assert "data.train: the content differs" in refusal(config)
+
+
+def test_a_finished_run_is_not_started_again(config, run):
+    add_checkpoint(prepare(load_config(config)), 4)
+    assert "has reached step 4 already" in succeed(config).stdout
+    assert not (run / "attempts").exists()

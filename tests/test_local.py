@@ -1,0 +1,89 @@
+"""Whole runs under the local launcher, on the CPU or the GPU that this machine has."""
+
+import shutil
+import signal
+
+import pytest
+import torch
+from jobs import (
+    alive,
+    errors,
+    launch,
+    launched,
+    listening,
+    metrics,
+    processes,
+    succeed,
+    until,
+    until_training,
+    with_fault,
+)
+
+pytestmark = pytest.mark.engines
+
+FP32 = ["trainer.precision=fp32", "generator.precision=fp32"]
+
+
+def test_a_tiny_model_learns_and_a_second_launch_continues_from_the_last_checkpoint(config, run):
+    gpu, gpus = torch.cuda.is_available(), 1 if torch.cuda.device_count() == 1 else 2
+    overrides = ["steps=40", "checkpoint.every=17", "data.validation=" + str(config.parent / "digits.jsonl")]
+    overrides += ["validation.samples_per_prompt=32"]
+    shown = succeed(config, *overrides).stdout
+    unbroken = metrics(run)
+    assert [row["step"] for row in unbroken] == list(range(41)) and set(unbroken[0]) == {"step", "val_reward"}
+    assert [row["step"] for row in unbroken if "val_reward" in row] == [0, 10, 20, 30, 40]
+    assert unbroken[0]["val_reward"] < 0.1 and unbroken[-1]["val_reward"] > 0.6  # a fixed answer earns 0.25
+    assert max(errors(run)) < (1.1 if gpu else 1.001)
+    assert all(row["tokens_per_s_per_gpu"] == row["tokens"] / row["step_s"] / gpus for row in unbroken[1:])
+    assert "step   40  reward" in shown and "finished all 40 steps" in shown
+    assert not list((run / "attempts" / "1" / "batches").iterdir())  # F5
+    assert len(list((run / "attempts" / "1" / "barriers").iterdir())) == 1  # where the trainer's ranks met
+
+    for step in 34, 40:  # as if the job had died before it saved again
+        shutil.rmtree(run / "checkpoints" / f"step_{step}")
+    succeed(config, *overrides, "steps=20")
+    continued = metrics(run)
+    assert [row["step"] for row in continued] == list(range(21)) and continued[:18] == unbroken[:18]
+    for key in ["reward", "tokens", "loss", "grad_norm"]:
+        steps = slice(18, 19 if gpu else 21)  # a GPU's rounding depends on the batch, and can tip a sample
+        close = {"rel": 0.3, "abs": 0.05} if gpu else {"abs": 1e-5}
+        assert [row[key] for row in continued[steps]] == pytest.approx([row[key] for row in unbroken[steps]], **close)
+    assert max(errors(run)) < (1.1 if gpu else 1.001)
+
+
+def test_skipping_the_sync_breaks_the_bound(config, run):
+    succeed(config, *FP32, *with_fault("skip-sync"))
+    first, *later = errors(run)
+    assert first < 1.001 < min(later)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("receiver-raises", "error: generator-0: MemoryError: no room for the sixth tensor"),
+        ("flipped-bit", "error: coordinator: weight sync 0: generator-0 has checksums"),
+    ],
+)
+def test_W1_a_sync_that_goes_wrong_ends_the_run_with_its_cause(config, run, fault, message):
+    result = launch(config, *with_fault(fault))
+    assert result.returncode == 1 and result.stderr.startswith(message), result.stderr
+    assert not metrics(run) and not processes(run)
+
+
+def test_an_engine_that_cannot_start_says_why(config, run):
+    result = launch(config, "generator.vllm.max_num_seq=3", "generator.vllm.no_such_option=3")
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.stderr.startswith("error: generator-0: generator.vllm: ") and "--no-such-option" in result.stderr
+    assert not processes(run)
+
+
+def test_older_rollouts_stay_within_max_age_and_a_killed_launch_leaves_nothing(config, run):
+    overrides = ["steps=10000", "rollout.max_age=1", "algorithm.mismatch=plain", "trainer.gpus_per_node=2"]
+    with launched(config, *overrides) as process:
+        until_training(run, process)
+        until(lambda: len(metrics(run)) >= 4, 120)
+        started = processes(run)
+        assert {address.ip for address in listening(started)} == {"127.0.0.1"}
+        process.send_signal(signal.SIGKILL)
+    until(lambda: not alive(started), 60)
+    assert [row["policy_age"] for row in metrics(run)[:4]] == [0, 1, 1, 1]

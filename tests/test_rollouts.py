@@ -1,0 +1,87 @@
+"""From sampled tokens to the batch file, and the math reward on the way."""
+
+import asyncio
+import random
+
+import pytest
+
+from slurm_rl.config import schema
+from slurm_rl.coordinator.episodes import Episode
+from slurm_rl.coordinator.packing import balance, pack_batch
+from slurm_rl.data.tasks import Task
+from slurm_rl.envs.math import MathEnv
+from slurm_rl.rundir.batch import read_batch, write_batch
+
+
+def scores(pairs, timeout_s=30.0):
+    async def grade():
+        env = MathEnv(schema.Env(timeout_s=timeout_s), cpus=2)
+        try:
+            return [await env.score(Task("?", answer), reply) for reply, answer in pairs]
+        finally:
+            await env.close()
+
+    return asyncio.run(grade())
+
+
+def test_the_math_reward():
+    point = r"\left( 5, \frac{\pi}{3} \right)"
+    cases = {
+        ("It is 1200.", "1,200"): 1,
+        ("1200.0", "1,200"): 1,
+        ("200", "1,200"): 0,
+        ("-1200", "1,200"): 0,
+        ("", "1,200"): 0,
+        (r"\boxed{(5,\pi/3)}", point): 1,
+        (r"\boxed{5}", point): 0,
+        (r"So \boxed{0.75}", r"$\frac{3}{4}$"): 1,
+        ("3 + 4 = 7", "7"): 1,
+        ("line\n\ud83d\n7", "7"): 1,
+    }
+    assert dict(zip(cases, scores(cases), strict=True)) == cases
+
+
+def test_a_reply_that_cannot_be_graded_in_time_leaves_the_grader_usable():
+    assert scores([(r"\boxed{9^{9^{9^{9}}}}", "1"), ("1", "1")], timeout_s=3.0) == [None, 1]
+
+
+def test_L3_reward_workers_are_sized_from_the_granted_cpus():
+    assert [MathEnv(schema.Env(), cpus).workers for cpus in (1, 4, 128)] == [1, 2, 16]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_packing_loses_nothing_and_gives_every_rank_as_many_packs(seed):
+    rng = random.Random(seed)
+    ranks, limit = rng.randint(1, 8), rng.randint(2, 300)
+    lengths = [rng.randint(2, limit) for _ in range(rng.randint(1, 200))]
+    shares = balance(lengths, ranks, limit)
+    bins = [one for share in shares for one in share]
+    assert sorted(index for one in bins for index in one) == list(range(len(lengths)))
+    assert max(sum(lengths[index] for index in one) for one in bins) <= limit
+    assert len(shares) == ranks and len({len(share) for share in shares}) == 1
+    loads = [sum(lengths[index] for one in share for index in one) for share in shares]
+    assert max(loads) - min(loads) <= limit
+
+
+def test_the_batch_file_holds_each_sampled_token_with_its_logprob_and_advantage(tmp_path):
+    samples = [
+        (
+            Episode(
+                [1] * (n + 1), [10 * n + i for i in range(n + 1)], [-n - i / 8 for i in range(n + 1)], 0, False, 0.0
+            ),
+            n / 2,
+        )
+        for n in range(4)
+    ]
+    found = [[], []]
+    for rank, share in enumerate(pack_batch(samples, batch_size=2, ranks=3, max_tokens=8)):
+        write_batch(tmp_path / str(rank), share)
+        updates = read_batch(tmp_path / str(rank))
+        assert [update.valid_tokens for update in updates] == [3, 7]
+        for tokens, update in zip(found, updates, strict=True):
+            (pack,) = update.packs  # the third rank has no sample, and still a pack
+            columns = pack.tokens_T, pack.logprobs_T, pack.advantages_T
+            tokens += zip(*(column[pack.valid_T].tolist() for column in columns), strict=True)
+    assert [sorted(tokens) for tokens in found] == [
+        [(10 * n + i, -n - i / 8, n / 2) for n in pair for i in range(n + 1)] for pair in ([0, 1], [2, 3])
+    ]

@@ -1,0 +1,57 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from slurm_rl.errors import RunError
+from slurm_rl.models import load_spec
+from slurm_rl.weights import transfer
+from slurm_rl.weights.link import Checksum, Link
+from slurm_rl.weights.plan import check_offer, plan_buckets
+from slurm_rl.weights.store import host_store, join_store
+
+
+def digest(flat):
+    checksum = Checksum()
+    checksum.add(flat)
+    return checksum.digest()
+
+
+@pytest.mark.parametrize("limit", [1, 40_000, 70_000, 10**9])
+def test_the_plan_carries_every_tensor_once_in_bounded_buckets(models, limit):
+    spec = load_spec(models["untied"])
+    plan = plan_buckets(spec, 2, limit)
+    assert [item for bucket in plan for item in bucket.tensors.items()] == list(spec.tensors.items())
+    assert max(sum(bucket.sizes) for bucket in plan) <= max(limit, (4 + 2 + 2) * 64 * 128)  # q, k and v stay together
+    stages = {name: bucket.stage for bucket in plan for name in bucket.tensors}
+    assert {name for name in stages if stages[name] == 0} == {n for n in stages if "layers.0" in n or "embed" in n}
+
+
+def test_W3_a_tensor_of_the_wrong_shape_or_sent_twice_is_named():
+    with pytest.raises(RunError, match=r"offers a as \(128, 2\), and the replica needs \(100, 2\)"):
+        check_offer([("a", [128, 2])], {"a": (100, 2)})
+    with pytest.raises(RunError, match="offers a,"):
+        check_offer([("a", [1]), ("a", [1])], {"a": (1,)})
+
+
+@pytest.mark.parametrize("size", [3, 16384, 50_001])
+def test_the_checksum_notices_any_flipped_bit_and_swapped_values(size):
+    rng, flat = random.Random(size), torch.randn(size, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert digest(flat) == digest(flat.clone())
+    for _ in range(50):
+        flipped, swapped, (one, two) = flat.clone(), flat.clone(), rng.sample(range(size), 2)
+        flipped.view(torch.uint8)[rng.randrange(2 * size)] ^= 1 << rng.randrange(8)
+        swapped[[one, two]] = flat[[two, one]]
+        assert digest(flipped) != digest(flat)
+        assert digest(swapped) != digest(flat) or flat[one] == flat[two]
+
+
+def test_W1_a_broadcast_that_nobody_receives_times_out():
+    store, address = host_store("127.0.0.1", 30)
+    with ThreadPoolExecutor() as threads:
+        silent = threads.submit(Link, join_store(address, 30), 1, 2, torch.device("cpu"), 3)
+        link = Link(store, 0, 2, torch.device("cpu"), 3)
+        assert silent.result()
+    with pytest.raises(RuntimeError, match=r"(?i)timed out"):
+        transfer.send(link, [torch.zeros(2**22)])
