@@ -141,7 +141,7 @@ def test_W2_W4_W9_every_replica_serves_b_and_then_a_again_despite_its_prefix_cac
 
     async def hits():
         async with rig.session.get(f"{rig.urls[0]}/metrics") as answer:
-            return float(re.search(r"vllm:prefix_cache_hits_total\S* (\S+)", await answer.text())[1])
+            return float(re.search(r"vllm:prefix_cache_hits_total{.*} (\S+)", await answer.text())[1])
 
     assert rig.wait(hits()) > 0
 
