@@ -67,6 +67,13 @@ def test_a_mistake_names_the_file_that_made_it_with_key_value_and_remedy(tmp_pat
         ("launcher.generator.mem=10G launcher.generator.mem_per_cpu=1G", "exclude each other"),
         ("launcher.generator.partiton=a", "launcher.generator.partiton = 'a': unknown key; did you mean partition?"),
         ("launcher.generator.mem_per_cpu=1G", "give both roles a mem_per_cpu"),
+        ("trainer.megatron.finalize_model_grads_func=null", "the gradient depends on it"),
+        ("trainer.megatron.rotary_interleaved=true", "must compute what the generator does"),
+        ("trainer.megatron.num_layers_in_first_pipeline_stage=1", "equally many layers"),
+        ("data.system_prompt=a data.chat_template=false", "needs a chat template"),
+        ("launcher.sbatch.array=1-3", "changes what sbatch submits"),
+        ("launcher.env.VERSION=12.10", "put it in quotes"),
+        ("launcher=apptainer launcher.container.image=a run_dir=/a,b", "cannot mount /a,b"),
         ("launcher.time=4h", "must be a Slurm time limit"),
         ("launcher.exclusive=false", "set launcher.cpus_per_node"),
         ("launcher.sbatch.nodes=3", "set trainer.nodes or generator.nodes instead"),
@@ -120,6 +127,12 @@ def test_text_stays_text_through_an_override_and_the_stored_config(tmp_path, tex
     assert config.name == config.data.system_prompt == text
     (tmp_path / "config.yaml").write_text(yaml_text.dump(config.model_dump()))
     assert load_config(tmp_path / "config.yaml") == config
+
+
+def test_latex_that_yaml_took_for_an_escape_is_refused(tmp_path):
+    assert "double the backslash" in refusal(variant(tmp_path, r'data: {prompt_template: "{prompt} in \boxed{}"}'))
+    config = load_config(variant(tmp_path, r"data: {prompt_template: '{prompt} in \boxed{}'}"))
+    assert config.data.prompt_template == r"{prompt} in \boxed{}"
 
 
 def test_a_site_file_extends_a_shipped_launcher_and_overrides_go_on_top(tmp_path):

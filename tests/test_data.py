@@ -8,7 +8,7 @@ from slurm_rl.config.schema import Data
 from slurm_rl.data.prompts import Prompts, encode
 from slurm_rl.data.sampler import draw
 from slurm_rl.data.tasks import Task, TaskFile
-from slurm_rl.errors import InputError
+from slurm_rl.errors import InputError, RunError
 
 CLEAN = '{"prompt": "Größe?", "answer": "4"}\n{"prompt": "Two?", "answer": "-2.5"}\n'
 
@@ -42,7 +42,9 @@ def test_a_file_as_people_save_it_gives_the_same_tasks(tmp_path, content):
     assert read(tmp_path, content) == [Task("Größe?", "4"), Task("Two?", "-2.5")]
 
 
-@pytest.mark.parametrize(("number", "text"), [("1e-7", "0.0000001"), ("1e20", "100000000000000000000"), ("0", "0")])
+@pytest.mark.parametrize(
+    ("number", "text"), [("1e-7", "0.0000001"), ("1e20", "100000000000000000000"), ("0", "0"), ('"2.5E-3"', "0.0025")]
+)
 def test_a_numeric_answer_is_written_out(tmp_path, number, text):
     assert read(tmp_path, f'{{"prompt": "?", "answer": {number}}}')[0].answer == text
 
@@ -61,6 +63,8 @@ def test_a_numeric_answer_is_written_out(tmp_path, number, text):
         ('{"prompt": "\\ud83d", "answer": "1"}', "line 1: .*surrogate"),
         ('{"prompt": [{"role": "user"}], "answer": "1"}', "a list of messages"),
         *[(f'{{"prompt": "a", "answer": {gold}}}', "line 1: the answer is") for gold in ('""', "null", "NaN", "[1]")],
+        (r'{"prompt": "a", "answer": "\frac{1}{2}"}', "line 1: .*double the backslash"),
+        ('{"prompt": [{"role": "assistant", "content": "4"}], "answer": "4"}', "ends with the assistant's message"),
         pytest.param("[" * 200_000, "nested too deeply", id="deep"),
         pytest.param("x" * (17 * 2**20), "at most 16 MiB", id="large"),
     ],
@@ -68,6 +72,19 @@ def test_a_numeric_answer_is_written_out(tmp_path, number, text):
 def test_a_bad_row_is_refused_with_its_line_and_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=f"rows.jsonl.*{message}"):
         read(tmp_path, content)
+
+
+def test_a_file_may_be_replaced_during_a_run_but_not_edited(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text(CLEAN)
+    file = TaskFile(path, Data(train="-"))
+    tasks = list(file.scan())
+    path.rename(tmp_path / "old.jsonl")
+    path.write_text("something else")
+    assert file[1] == tasks[1]
+    (tmp_path / "old.jsonl").write_text("\n" + CLEAN)
+    with pytest.raises(RunError, match="was edited during the run"):
+        file[1]
 
 
 def test_named_columns_win(tmp_path):
@@ -109,10 +126,10 @@ def test_templates_leave_other_braces_alone():
 def test_prompts_that_leave_no_room_after_templating_are_dropped_and_counted(tmp_path):
     path = tmp_path / "rows.jsonl"
     path.write_text("".join(json.dumps({"prompt": "1 " * count, "answer": count}) + "\n" for count in (5, 1, 4)))
-    prompts = Prompts(path, tiny.tokenizer(), Data(train="-"), max_seq_len=8)
+    prompts = Prompts(TaskFile(path, Data(train="-")), tiny.tokenizer(), Data(train="-"), max_seq_len=8)
     assert ([prompts[index][0].answer for index in range(len(prompts))], prompts.dropped) == (["1", "4"], 1)
     with pytest.raises(InputError, match="no prompt leaves room"):
-        Prompts(path, tiny.tokenizer(), Data(train="-"), max_seq_len=4)
+        Prompts(TaskFile(path, Data(train="-")), tiny.tokenizer(), Data(train="-"), max_seq_len=4)
 
 
 def test_each_epoch_draws_every_prompt_once_wherever_the_run_was_stopped():

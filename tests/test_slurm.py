@@ -13,8 +13,10 @@ from slurm_rl.supervisor import slurm as ask
 
 pytestmark = pytest.mark.usefixtures("slurm")
 
-TWO_AND_TWO = ["launcher=slurm", "trainer.gpus_per_node=2", "generator.gpus_per_node=2", "trainer.batch_size=64"]
-HELD = ["launcher=slurm", "launcher.sbatch.hold=true"]
+# The sandbox only pretends to have GPUs. Naming the interpreter skips the check that its vLLM is built for them.
+SLURM = ["launcher=slurm", f"launcher.python={sys.executable}"]
+TWO_AND_TWO = [*SLURM, "trainer.gpus_per_node=2", "generator.gpus_per_node=2", "trainer.batch_size=64"]
+HELD = [*SLURM, "launcher.sbatch.hold=true"]
 
 
 def job_of(output):
@@ -33,7 +35,9 @@ def assert_trained(run, job, components):
     assert not processes(run)
 
 
-def test_L7_L8_slurm_reads_the_request_as_it_was_meant(config):
+def test_L7_L8_slurm_reads_the_request_as_it_was_meant(config, monkeypatch):
+    monkeypatch.setenv("SBATCH_TIMELIMIT", "10")  # as a site's profile might
+    monkeypatch.setenv("SBATCH_MEM_PER_NODE", "5")
     name = """it's a "run" \\ #1 hetjob $(x) \\"""
     overrides = ["trainer.nodes=2", "launcher.time=4:00:00", f"name={name}", "launcher.cpus_per_node=3"]
     overrides += ["launcher.generator={partition: urgent, gpus_per_node: 4, mem: 200M}"]
@@ -65,18 +69,30 @@ def test_a_second_launch_is_refused_while_the_first_is_queued(config, run):
 )
 def test_a_request_that_cannot_run_is_refused_in_one_line(config, overrides, status, message):
     until(lambda: not queue(), 30)
-    result = launch(config, "launcher=slurm", *overrides.split())
+    result = launch(config, *SLURM, *overrides.split())
     assert result.returncode == status and re.fullmatch(f"error: .*{message}.*\n", result.stderr), result.stderr
     assert not queue()
 
 
 def test_waiting_reports_a_job_that_fails_before_its_supervisor_starts(config):
-    result = launch(config, "--wait", "launcher=slurm", "launcher.setup=['echo no such module >&2', 'exit 3']")
+    result = launch(config, "--wait", *SLURM, "launcher.setup=['echo no such module >&2', 'false']")
     assert result.returncode == 1 and "FAILED" in result.stderr and "no such module" in result.stderr
 
 
+def test_waiting_ends_when_the_loss_of_the_batch_node_strands_the_job(config):
+    with launched(config, "--wait", *SLURM, "launcher.setup=['sleep 300']") as process:
+        job = job_of(process.stdout.readline())
+        until(lambda: ask.job_states(job) == ["RUNNING"] * 2, 60)
+        node = ask.ask("squeue", "--noheader", f"--jobs={job}", "--sort=i", "--format=%N").split()[0]
+        ask.ask("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
+        try:
+            assert f"scontrol requeue {job}" in process.communicate(timeout=90)[1]
+        finally:
+            ask.ask("scontrol", "update", f"nodename={node}", "state=resume")
+
+
 def test_a_template_that_disagrees_with_the_config_says_so(config, run, tmp_path):
-    result = by_hand("shared.sbatch", tmp_path, config, "launcher=slurm", "trainer.nodes=2")
+    result = by_hand("shared.sbatch", tmp_path, config, *SLURM, "trainer.nodes=2")
     assert result.returncode == 2 and not run.exists()
     assert "have [2] nodes" in (tmp_path / f"slurm-{job_of(result.stdout)}.out").read_text()
 
@@ -94,6 +110,7 @@ def test_a_heterogeneous_job_trains_on_four_nodes_in_a_directory_with_a_hostile_
     overrides += [
         f"name={name}",
         "run_dir=null",
+        "launcher.gpus_per_node=0",
         "launcher.mem_per_cpu=500M",
         "launcher.generator={mem: 3G, cpus_per_node: 1}",
     ]

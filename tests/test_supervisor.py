@@ -117,3 +117,6 @@ def test_a_second_launch_is_refused_while_the_first_lives(config):
             prepare(load_config(config))
         first.kill()
     assert prepare(load_config(config)) == run
+    run.new_attempt(owner.identify(None) | {"host": "elsewhere"})
+    with pytest.raises(InputError, match="on elsewhere may be running"):
+        prepare(load_config(config))

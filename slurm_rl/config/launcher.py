@@ -18,7 +18,7 @@ from slurm_rl.config.section import Line, Section, merge, one_line
 Role = Literal["trainer", "generator"]
 ROLES: tuple[Role, Role] = ("trainer", "generator")
 
-Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 Memory = Annotated[Text, Field(pattern=r"^\d+([KMGTkmgt][Bb]?)?$")]
 
 # sbatch options that the launcher writes itself, and the key that sets each.
@@ -67,6 +67,8 @@ class Resources(Section):
         for name in options:
             if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
                 raise ValueError(f"{name!r} is not the long name of an sbatch option")
+            if name in ("array", "parsable", "quiet", "test-only", "wait", "wrap"):
+                raise ValueError(f"--{name} changes what sbatch submits or answers; remove it")
             if name in _OWN_OPTIONS:
                 raise ValueError(f"--{name} is written by slurm_rl; set {_OWN_OPTIONS[name]} instead")
         return options

@@ -1,5 +1,6 @@
 """Rules that span several keys. Each yields (key, what is wrong and how to mend it)."""
 
+import re
 from collections.abc import Iterator
 
 from slurm_rl.config.launcher import ROLES
@@ -8,7 +9,7 @@ from slurm_rl.config.schema import Config
 
 Problems = Iterator[tuple[str, str]]
 
-# Engine options that would silently break the gradient, the sync or the guard, and what to do instead.
+# Patterns for the engine options that would silently break the gradient, the sync or the guard, and what to do instead.
 _OWN_VLLM_OPTIONS = {
     "model": "set model.name",
     "max_model_len": "set model.max_seq_len",
@@ -16,25 +17,23 @@ _OWN_VLLM_OPTIONS = {
     "tensor_parallel_size": "set generator.parallel.tp",
     "pipeline_parallel_size": "set generator.parallel.pp",
     "data_parallel_size": "every GPU of generator.gpus_per_node gets a replica already",
-    **dict.fromkeys(["host", "port", "uds"], "see launcher.network_interface"),
-    **dict.fromkeys(["middleware", "api_key", "config"], "the run's secret must guard every route"),
-    **dict.fromkeys(["worker_extension_cls", "quantization"], "the weight sync depends on it"),
-    **dict.fromkeys(
-        ["logprobs_mode", "generation_config", "override_generation_config", "hf_overrides", "logits_processors"],
-        "the trainer must see the distribution that was sampled",
+    "host|port|uds": "see launcher.network_interface",
+    "middleware|api_key|config": "the run's secret must guard every route",
+    "worker_extension_cls|quantization": "the weight sync depends on it",
+    "logprobs_mode|(override_)?generation_config|hf_overrides|logits_processors": (
+        "the trainer must see the distribution that was sampled"
     ),
 }
 _OWN_MEGATRON_OPTIONS = {
-    **dict.fromkeys(
-        ["tensor_model_parallel_size", "pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"],
-        "set trainer.parallel",
+    r".*_parallel_size": "set trainer.parallel",
+    r"bf16|fp16|params_dtype|pipeline_dtype": "set trainer.precision",
+    r"sequence_parallel|transformer_impl|fp[48].*|num_moe_experts": "this trainer does not support it",
+    r"num_layers_in_.*|account_for_.*|pipeline_model_parallel_layout": "the stages hold equally many layers",
+    r".*_dropout|rotary_.*|normalization|gated_linear_unit|activation_func.*|add_.*_(linear|bias)|qk_.*|window_size|"
+    r"softmax_(scale|type)|layernorm_zero_centered_gamma|apply_residual_.*|multi_latent_attention": (
+        "the trainer must compute what the generator does"
     ),
-    **dict.fromkeys(["context_parallel_size", "expert_model_parallel_size"], "set trainer.parallel"),
-    **dict.fromkeys(["sequence_parallel", "transformer_impl", "fp8"], "this trainer does not support it"),
-    **dict.fromkeys(["bf16", "fp16", "params_dtype", "pipeline_dtype"], "set trainer.precision"),
-    **dict.fromkeys(["hidden_dropout", "attention_dropout"], "the trainer must see the distribution that was sampled"),
-    "calculate_per_token_loss": "the loss is normalised over the whole batch",
-    "variable_seq_lengths": "packed micro-batches differ in length",
+    r"calculate_per_token_loss|.*_func|variable_seq_lengths": "the gradient depends on it",
 }
 
 
@@ -46,8 +45,9 @@ def problems(config: Config) -> Problems:
         ("generator.vllm", config.generator.vllm, _OWN_VLLM_OPTIONS),
         ("trainer.megatron", config.trainer.megatron, _OWN_MEGATRON_OPTIONS),
     ]:
-        for name in sorted(given.keys() & own.keys()):
-            yield f"{section}.{name}", f"is set by slurm_rl; remove it ({own[name]})"
+        for name in given:
+            if reason := next((own[pattern] for pattern in own if re.fullmatch(pattern, name)), None):
+                yield f"{section}.{name}", f"is set by slurm_rl; remove it ({reason})"
 
 
 def _batch(config: Config) -> Problems:
@@ -61,6 +61,8 @@ def _batch(config: Config) -> Problems:
         yield "trainer.micro_batch_tokens", f"must hold the longest sequence: at least model.max_seq_len, {limit}"
     if (rollout.max_new_tokens or 0) >= limit:
         yield "rollout.max_new_tokens", f"leaves no room for a prompt; keep it below model.max_seq_len, {limit}"
+    if config.data.system_prompt is not None and config.data.chat_template is False:
+        yield "data.system_prompt", "needs a chat template; remove it, or data.chat_template: false"
     if rollout.max_age and config.algorithm.mismatch == "none":
         yield "rollout.max_age", "rollouts from older weights need a correction; set algorithm.mismatch: plain"
 
@@ -79,6 +81,9 @@ def _site(config: Config) -> Problems:
     launcher, placement = config.launcher, place(config)
     for role in ROLES:
         share, resources = placement.share(role), launcher.resources(role)
+        paths = (config.run_dir, config.model.name, config.data.train, config.data.validation or "")
+        for path in (path for path in paths if resources.container and {",", ":"} & set(path)):
+            yield "launcher.container", f"cannot mount {path}; move it to a path without , and :"
         if launcher.kind == "local":
             if share.nodes > 1:
                 yield f"{role}.nodes", "the local launcher has one node; set it to 1, or use --launcher slurm"

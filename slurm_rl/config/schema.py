@@ -2,14 +2,23 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from slurm_rl.config.launcher import Launcher
-from slurm_rl.config.section import Line, Section
+from slurm_rl.config.section import Line, Section, intact
 
 FORMAT = 1  # of config.yaml, and with it of the run directory
 
 Precision = Literal["auto", "bf16", "fp32"]  # auto: bf16 on a GPU, fp32 on a CPU
+Prose = Annotated[str, AfterValidator(intact)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -25,8 +34,8 @@ class Data(Section):
     validation_split: Line = "test"
     prompt_key: Line | None = None
     answer_key: Line | None = None
-    prompt_template: str | None = None
-    system_prompt: str | None = None
+    prompt_template: Prose | None = None
+    system_prompt: Prose | None = None
     chat_template: bool | None = None  # None: use the model's, if it has one
     shuffle: bool = True
 

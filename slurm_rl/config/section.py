@@ -20,6 +20,13 @@ def one_line(text: str) -> str:
 Line = Annotated[str, AfterValidator(one_line)]
 
 
+def intact(text: str) -> str:
+    """Within double quotes, YAML and JSON read the start of \\boxed and \\frac as control characters."""
+    if mangled := re.search(r"[\a\b\f\v][a-z]{2,}|\t(imes|ext|heta|frac|riangle)|\right", text):
+        raise ValueError(f"has {mangled[0]!r}, which is LaTeX read as a control character; double the backslash")
+    return text
+
+
 def merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     """`top` over `base`: mappings merge key by key, and anything else replaces."""
     return base | {

@@ -10,7 +10,9 @@ from slurm_rl.coordinator.episodes import Limits, Player
 from slurm_rl.coordinator.loop import Loop
 from slurm_rl.coordinator.pool import open_session
 from slurm_rl.data.prompts import Prompts
+from slurm_rl.data.tasks import TaskFile
 from slurm_rl.envs import ENVS
+from slurm_rl.errors import RunError
 from slurm_rl.program import Program, run_program
 from slurm_rl.reporting.reporter import Reporter
 
@@ -18,11 +20,15 @@ from slurm_rl.reporting.reporter import Reporter
 async def coordinate(program: Program) -> None:
     config, inputs, run = program.config, program.inputs, program.run
     tokenizer = AutoTokenizer.from_pretrained(inputs.model)
-    train, validation = (
-        Prompts(path, tokenizer, config.data, config.model.max_seq_len) if path else None
-        for path in (inputs.train, inputs.validation)
-    )
-    assert train
+
+    def prompts(file: TaskFile) -> Prompts:
+        return Prompts(file, tokenizer, config.data, config.model.max_seq_len)
+
+    train_file = TaskFile(inputs.train, config.data)
+    if train_file.digest() != inputs.train_digest:
+        raise RunError(f"{inputs.train} has changed since the launch; launch again")
+    train = prompts(train_file)
+    validation = prompts(TaskFile(inputs.validation, config.data)) if inputs.validation else None
     reporter, env, engines = Reporter(run, config), ENVS[config.env.name](config.env, program.cpus), Engines(program)
     limits = Limits(config.model.max_seq_len, config.rollout.max_new_tokens)
     player = Player(engines.pool, env, tokenizer, Path(inputs.model), limits, config.seed)

@@ -2,7 +2,6 @@
 
 import logging
 from array import array
-from pathlib import Path
 from typing import Any
 
 from slurm_rl.config.schema import Data
@@ -28,8 +27,8 @@ def encode(task: Task, tokenizer: Any, settings: Data) -> list[int]:
 class Prompts:
     """The tasks of one file that leave room for a reply."""
 
-    def __init__(self, path: str | Path, tokenizer: Any, settings: Data, max_seq_len: int) -> None:
-        self._file, self._tokenizer, self._settings = TaskFile(path, settings), tokenizer, settings
+    def __init__(self, file: TaskFile, tokenizer: Any, settings: Data, max_seq_len: int) -> None:
+        self._file, self._tokenizer, self._settings = file, tokenizer, settings
         # A token spans at least a byte, so most rows are seen to fit without being tokenised. The factor
         # allows for tokenizers that normalise a character into several.
         frame = len(encode(Task("?", ""), tokenizer, settings))
@@ -42,8 +41,10 @@ class Prompts:
             else:
                 self.dropped += 1
         if not self._rows:
-            raise InputError(f"{path}: no prompt leaves room for a reply; raise model.max_seq_len from {max_seq_len}")
-        log.info("%s: %d prompts; %d more were dropped as too long", path, len(self), self.dropped)
+            raise InputError(
+                f"{file.path}: no prompt leaves room for a reply; raise model.max_seq_len from {max_seq_len}"
+            )
+        log.info("%s: %d prompts; %d more were dropped as too long", file.path, len(self), self.dropped)
 
     def __len__(self) -> int:
         return len(self._rows)

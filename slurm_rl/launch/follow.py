@@ -62,6 +62,8 @@ def follow_job(run: RunDir, job: str, steps: int) -> Outcome:
     except KeyboardInterrupt:
         print(f"Job {job} goes on; `scancel {job}` ends it.")
         raise
+    if slurm.is_stranded(job):
+        return Outcome(False, f"job {job} lost its batch node and cannot start; `scontrol requeue {job}` revives it")
     for attempt in run.attempts()[-1:]:
         if attempt.job["job"] == job and attempt.outcome:
             return attempt.outcome
@@ -72,6 +74,6 @@ def follow_job(run: RunDir, job: str, steps: int) -> Outcome:
 
 def _may_be_live(job: str) -> bool:
     try:
-        return slurm.is_live(job)
+        return slurm.is_live(job) and not slurm.is_stranded(job)
     except RunError:  # a busy controller says nothing about the job
         return True

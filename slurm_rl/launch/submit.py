@@ -19,6 +19,9 @@ from slurm_rl.rundir.run import RunDir
 from slurm_rl.supervisor import slurm
 from slurm_rl.supervisor.supervise import supervise_job
 
+_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}  # the others are named after their option
+_CLUSTER_VARIABLES = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"}
+
 
 class _Executor(SlurmExecutor):
     """submitit has no words for a heterogeneous job, so this writes the script; submitit does the rest."""
@@ -36,20 +39,22 @@ class _Executor(SlurmExecutor):
         return 1
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
-        config = self._config
-        blocks = [_options(config, component) for component in place(config).components]
-        blocks[0] = {"job-name": config.name, "output": self.folder / "%j.log", "open-mode": "append"} | blocks[0]
-        request = "#SBATCH hetjob\n".join("".join(map(_directive, block.items())) for block in blocks)
-        return "\n".join(
-            ["#!/bin/bash", request, *config.launcher.setup, "export SUBMITIT_EXECUTOR=slurm", command, ""]
-        )
+        request = "#SBATCH hetjob\n".join("".join(map(_directive, block.items())) for block in self._blocks())
+        setup = ["set -e", *self._config.launcher.setup, "export SUBMITIT_EXECUTOR=slurm"]
+        return "\n".join(["#!/bin/bash", request, *setup, command, ""])
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        # From within another job, that job's variables would pass for requests in this one's steps.
-        kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-        inherited = [name for name in os.environ if name.startswith("SLURM_") and name not in kept]
-        unset = [f"--unset={name}" for name in inherited if "SLURM_JOB_ID" in os.environ]
-        return ["env", *unset, "sbatch", str(submission_file_path)]
+        # SBATCH_* variables, which site profiles like to set, win over a script's own lines.
+        names = (name for block in self._blocks() for name in block)
+        unset = {f"SBATCH_{_VARIABLES.get(name, name).upper().replace('-', '_')}" for name in names}
+        if "SLURM_JOB_ID" in os.environ:  # another job's variables would pass for requests in this one's steps
+            unset |= {name for name in os.environ if name.startswith("SLURM_")} - _CLUSTER_VARIABLES
+        return ["env", *(f"--unset={name}" for name in sorted(unset)), "sbatch", str(submission_file_path)]
+
+    def _blocks(self) -> list[dict[str, Any]]:
+        blocks = [_options(self._config, component) for component in place(self._config).components]
+        blocks[0] = {"job-name": self._config.name, "output": self.folder / "%j.log", "open-mode": "append"} | blocks[0]
+        return [{name: value for name, value in block.items() if value is not None} for block in blocks]
 
 
 def _options(config: Config, component: Component) -> dict[str, Any]:
@@ -73,7 +78,7 @@ def _options(config: Config, component: Component) -> dict[str, Any]:
 
 def _directive(option: tuple[str, Any]) -> str:
     name, value = option
-    if value is None or value is False:
+    if value is False:
         return ""
     if value is True:
         return f"#SBATCH --{name}\n"

@@ -23,7 +23,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def stored_tensors(folder: Path) -> dict[str, tuple[Path, Shape]]:
     """The file and the shape of each tensor."""
     index = folder / "model.safetensors.index.json"
-    names = set(read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
     tensors: dict[str, tuple[Path, Shape]] = {}
     for path in sorted(folder / name for name in names):
         tensors |= {name: (path, tuple(entry["shape"])) for name, entry in _header(path).items()}
@@ -63,6 +63,18 @@ def stop_tokens(folder: Path) -> set[int]:
         ids = read_json(path).get("eos_token_id") if path.exists() else None
         stops |= {ids} if isinstance(ids, int) else set(ids or [])
     return stops
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """The bare tokenizer, without its chat template: that needs transformers, which a login node may lack."""
+    from tokenizers import Tokenizer
+
+    try:
+        return Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # it raises nothing narrower
+        raise InputError(
+            f"{folder}: has no tokenizer.json that can be read ({error}); save the tokenizer into this folder"
+        ) from None
 
 
 def has_chat_template(folder: Path) -> bool:

@@ -50,10 +50,12 @@ class Checkpoints:
             raise InputError(f"{path}: it has format {version} and this release reads {FORMAT}; upgrade slurm_rl")
         return Progress(**state)
 
-    def begin(self, step: int) -> None:
-        self.folder.mkdir(exist_ok=True)
+    def drop_unfinished(self) -> None:
         for unfinished in self.folder.glob(".step_*"):
             shutil.rmtree(unfinished)
+
+    def begin(self, step: int) -> None:
+        self.drop_unfinished()
         self.trainer_path(step, draft=True).mkdir(parents=True)
 
     def publish(self, progress: Progress, keep: int | None) -> None:

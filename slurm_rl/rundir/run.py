@@ -1,5 +1,6 @@
 """The run directory, and the rules for starting or continuing a run in it."""
 
+import errno
 import secrets
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -120,12 +121,14 @@ class RunDir:
     def record(self, config: Config, inputs: Inputs) -> None:
         identity = self.identity() if self.started else secrets.token_hex(8)
         try:
+            self.checkpoints.drop_unfinished()  # first, since it may be what filled the disk
             self.path.mkdir(parents=True, exist_ok=True)
             files.write_json(self.path / "run.json", {"id": identity, "inputs": asdict(inputs)})
             files.write(self.path / "config.yaml", yaml_text.dump(config.model_dump()))
             self.logs.mkdir(exist_ok=True)
         except OSError as error:
-            raise InputError(f"run_dir: cannot write in {self.path}: {error.strerror}; choose another") from None
+            remedy = "free some space there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "choose another"
+            raise InputError(f"run_dir: cannot write in {self.path}: {error.strerror}; {remedy}") from None
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -43,6 +43,12 @@ def is_live(job: str) -> bool:
     return any(state not in _ENDED for state in job_states(job))
 
 
+def is_stranded(job: str) -> bool:
+    """After its batch node is lost, Slurm requeues only a heterogeneous job's first component, which never starts."""
+    states = job_states(job)
+    return "PENDING" in states and any(state in _ENDED for state in states)
+
+
 def hostnames(node_list: str) -> list[str]:
     return ask("scontrol", "show", "hostnames", node_list).split()
 
