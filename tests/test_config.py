@@ -55,6 +55,7 @@ def test_a_mistake_names_the_file_that_made_it_with_key_value_and_remedy(tmp_pat
         ("trainer.parallel.tp=3", "tp x pp = 3 must divide the trainer's 8 GPUs"),
         ("trainer.parallel.cp=2", "trainer.parallel.cp = 2: must be 1"),
         ("generator.parallel.tp=16", "must divide the 8 GPUs of a generator node"),
+        ("generator.parallel.pp=2", "generator.parallel.pp = 2: must be 1"),
         ("trainer.gpus_per_node=9", "at most launcher.gpus_per_node, 8"),
         ("trainer.micro_batch_tokens=100", "at least model.max_seq_len"),
         ("rollout.max_new_tokens=4096", "no room for a prompt"),

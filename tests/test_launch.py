@@ -115,7 +115,6 @@ def test_without_sbatch_it_exits_with_1_and_names_the_way_out(config, run):
         ("trainer.gpus_per_node=4 trainer.parallel.tp=4", "does not divide the 2 key-value heads"),
         ("trainer.gpus_per_node=3 trainer.parallel.pp=3", "does not divide the 2 layers"),
         ("generator.gpus_per_node=3 generator.parallel.tp=3", "does not divide the 4 attention heads"),
-        ("generator.gpus_per_node=4 generator.parallel.pp=4", "has 2 layers"),
         ("model.max_seq_len=3 rollout.max_new_tokens=1", "leaves room for a reply"),
         ("launcher.container.runtime=apptainer launcher.container.image=gone.sif", "gone.sif: does not exist"),
         ("launcher.python=/no/python", "no such program"),

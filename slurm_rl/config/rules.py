@@ -73,7 +73,7 @@ def _layout(config: Config) -> Problems:
         sizes = f"tp x pp = {parallel.tp * parallel.pp} must divide the trainer's {placement.trainer.gpus} GPUs"
         yield "trainer.parallel", f"{sizes}; change it, trainer.nodes or trainer.gpus_per_node"
     if placement.generator.gpus_per_node % placement.gpus_per_replica:
-        sizes = f"tp x pp = {placement.gpus_per_replica} must divide the {placement.generator.gpus_per_node} GPUs"
+        sizes = f"tp = {placement.gpus_per_replica} must divide the {placement.generator.gpus_per_node} GPUs"
         yield "generator.parallel", f"{sizes} of a generator node; change it or generator.gpus_per_node"
 
 

@@ -121,6 +121,13 @@ class GeneratorParallel(Section):
     tp: PositiveInt = 1
     pp: PositiveInt = 1
 
+    @field_validator("pp")
+    @classmethod
+    def _check_supported(cls, size: int) -> int:
+        if size != 1:
+            raise ValueError("must be 1: a replica has tensor parallelism (tp) only")
+        return size
+
 
 class Generator(Section):
     nodes: PositiveInt = 1

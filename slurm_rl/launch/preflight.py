@@ -141,8 +141,6 @@ def _check_layout(config: Config, model: Path) -> None:
     ]:
         if count % size:
             raise InputError(f"{key} = {size}: does not divide the {count} {what} of {name}; choose a size that does")
-    if generator.pp > shape["num_layers"]:
-        raise InputError(f"generator.parallel.pp = {generator.pp}: {name} has {shape['num_layers']} layers; lower it")
     if fixed := sorted(config.trainer.megatron.keys() & shape.keys()):
         raise InputError(f"trainer.megatron.{fixed[0]}: comes from the config.json of {name}; remove it")
 
