@@ -8,7 +8,10 @@ from collections.abc import Callable, Sequence
 from slurm_rl.errors import InputError, RunError
 
 # Each module has main(arguments), and is imported only when its command is used.
-COMMANDS = {"launch": ("slurm_rl.launch.command", "submit a run, or continue the one in its run_dir")}
+COMMANDS = {
+    "grade": ("slurm_rl.envs.grade", "run a verifier over a file of responses and answers"),
+    "launch": ("slurm_rl.launch.command", "submit a run, or continue the one in its run_dir"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

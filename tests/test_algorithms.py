@@ -5,8 +5,18 @@ import math
 import pytest
 import torch
 
+from slurm_rl.algorithms import losses
 from slurm_rl.algorithms.advantages import group_advantages
-from slurm_rl.algorithms.losses import STATISTICS, Logprobs, kl_penalty, policy_loss
+from slurm_rl.algorithms.losses import (
+    STATISTICS,
+    Logprobs,
+    Sequences,
+    Totals,
+    kl_penalty,
+    mismatch_weight,
+    within_error,
+)
+from slurm_rl.algorithms.rewards import pass_at, shape_reward
 from slurm_rl.config.schema import Algorithm
 
 
@@ -16,6 +26,15 @@ def near(expected):
 
 def tensor(*values):
     return torch.tensor(values, dtype=torch.float64)
+
+
+def sequences(*lengths):
+    return Sequences(torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)), len(lengths))
+
+
+def policy_loss(logprobs, advantages, tokens, settings):
+    """Of one sequence."""
+    return losses.policy_loss(logprobs, advantages, sequences(len(advantages)), Totals(tokens, 1, 4), settings)
 
 
 def sequence_x():
@@ -57,20 +76,27 @@ def test_rounding_noise_is_not_taken_for_spread_but_real_spread_is():
 
 @pytest.mark.parametrize(
     ("advantage", "ratio", "expected", "gradient"),
-    [(1, 0.5, -0.5, -0.5), (1, 1.1, -1.1, -1.1), (1, 1.5, -1.28, 0), (-1, 0.5, 0.8, 0), (-1, 1.5, 1.5, 1.5)],
+    [
+        (1, 0.5, -0.5, -0.5),
+        (1, 1.1, -1.1, -1.1),
+        (1, 1.5, -1.28, 0),
+        (-1, 0.5, 0.8, 0),
+        (-1, 1.5, 1.5, 1.5),
+        (-1, 20, 10, 0),
+    ],
 )
 def test_the_clipped_loss(advantage, ratio, expected, gradient):
     cur = tensor(math.log(ratio) - 1).requires_grad_()
-    settings = Algorithm(clip_high=0.28, kl_coef=0.0)
+    settings = Algorithm(clip_high=0.28, dual_clip=10.0, kl_coef=0.0)
     loss, _ = policy_loss(Logprobs(tensor(-1), tensor(-1), cur, None), tensor(advantage), 1, settings)
     loss.backward()
     assert (loss.item(), cur.grad.item()) == near((expected, gradient))
 
 
 def test_N6_micro_batches_add_up_to_the_token_mean():
-    def part(*losses):
-        zeros = torch.zeros(len(losses), dtype=torch.float64)
-        return policy_loss(Logprobs(zeros, zeros, zeros, None), -tensor(*losses), 4, Algorithm(kl_coef=0.0))[0].item()
+    def part(*values):
+        zeros = torch.zeros(len(values), dtype=torch.float64)
+        return policy_loss(Logprobs(zeros, zeros, zeros, None), -tensor(*values), 4, Algorithm(kl_coef=0.0))[0].item()
 
     assert part(1) + part(3, 3, 3) == part(1, 3, 3, 3) == 2.5
 
@@ -124,9 +150,92 @@ def test_the_metrics_of_sequence_x():
         dict(
             kl=0.015101,
             clip_fraction=1 / 3,
+            mismatch_fraction=0,
             token_mult_prob_error=2.180578,
             gen_kl_error=0.363777,
             policy_kl_error=0.363666,
             approx_entropy=1.426196,
         )
     )
+
+
+@pytest.mark.parametrize(("reduction", "expected"), [("token", 1.75), ("sequence", 2.5), ("constant", 0.875)])
+def test_the_reductions(reduction, expected):
+    zeros, settings = tensor(0, 0, 0, 0), Algorithm(reduction=reduction, kl_coef=0.0)
+    logprobs, advantages = Logprobs(zeros, zeros, zeros, None), -tensor(1, 1, 1, 4)
+    loss, sums = losses.policy_loss(logprobs, advantages, sequences(3, 0, 1), Totals(4, 2, 4), settings)
+    assert loss == sums[0] / 4 == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected", "gradient"),
+    [
+        (dict(loss="gspo", reduction="sequence"), -1.105171, [-0.368390] * 3),
+        (dict(loss="gspo", reduction="sequence", clip_low=3e-4, clip_high=4e-4), -1.0004, [0] * 3),
+        (dict(loss="cispo", clip_high=0.28), 1.138486, [-0.368390, -0.301612, -0.426667]),
+        (
+            dict(clip_high=0.28, mismatch="tis", mismatch_high=2.0, kl_coef=0.01),
+            -1.167170,
+            [-0.406468, -0.603558, -0.000667],
+        ),
+    ],
+)
+def test_the_loss_variants_on_sequence_x(settings, expected, gradient):
+    logprobs = sequence_x()
+    loss, _ = policy_loss(logprobs, tensor(1, 1, 1), 3, Algorithm(**{"kl_coef": 0.0} | settings))
+    loss.backward()
+    assert [loss.item(), *logprobs.cur_V.grad.tolist()] == near([expected, *gradient])
+
+
+def test_on_policy_the_ratio_is_one_and_the_gradient_is_the_advantage():
+    x = sequence_x()
+    loss, _ = policy_loss(
+        Logprobs(x.gen_V, x.cur_V.detach(), x.cur_V, None), tensor(1, 1, 1), 3, Algorithm(kl_coef=0.0)
+    )
+    loss.backward()
+    assert [loss.item(), *x.cur_V.grad.tolist()] == near([-1, *[-0.333333] * 3])
+
+
+@pytest.mark.parametrize(
+    ("mode", "low", "high", "weights", "outside"),
+    [
+        ("none", None, None, [1, 1, 1, 1, 1], 0),
+        ("plain", None, None, [1.105171, 2.718282, 0.367879, 1.105171, 0.905743], 0),
+        ("tis", None, 2.0, [1.105171, 2, 0.367879, 1.105171, 0.905743], 1),
+        ("icepop", 0.5, 5.0, [1.105171, 2.718282, 0, 1.105171, 0.905743], 1),
+        ("seq-mask-tis", 0.999, 1.002, [0, 0, 0, 1.105171, 0.905743], 3),
+    ],
+)
+def test_the_mismatch_weights(mode, low, high, weights, outside):
+    settings = Algorithm(mismatch=mode, mismatch_low=low, mismatch_high=high)
+    ours, flags = mismatch_weight(tensor(0.1, 1, -1, 0.1, -0.099), sequences(3, 2), settings)
+    assert ours.tolist() == near(weights) and flags.sum() == outside
+
+
+def test_mismatch_bounds_are_inclusive_and_an_infinite_weight_is_zero():
+    settings = Algorithm(mismatch="icepop", mismatch_low=1.0, mismatch_high=1.0)
+    assert mismatch_weight(tensor(0), sequences(1), settings)[0].tolist() == [1]
+    assert mismatch_weight(tensor(1000, math.nan), sequences(2), Algorithm(mismatch="plain"))[0].tolist() == [0, 0]
+
+
+def test_the_error_mask_judges_whole_sequences():
+    gen, old = tensor(-1, -2, -0.5, -1), tensor(-0.9, -1, -1.5, -1.1)
+    assert within_error(gen, old, sequences(3, 1), 2).tolist() == [False, False, False, True]
+    assert within_error(gen, old, sequences(3, 1), 2.19).all()
+
+
+def test_reward_scaling_and_then_the_overlong_penalty():
+    scaling, penalty = {"reward_scaling": {}}, {"overlong_penalty": {"max_length": 1024, "buffer": 512}}
+    assert [shape_reward(reward, 1, Algorithm(**scaling)) for reward in (0, 0.25, 1, 1.5)] == [-1, -0.5, 1, 1]
+    assert [shape_reward(0, length, Algorithm(**penalty)) for length in (9, 512, 768, 1024, 1280)] == [
+        0,
+        0,
+        -0.5,
+        -1,
+        -1,
+    ]
+    assert shape_reward(0, 768, Algorithm(**scaling, **penalty)) == -1.5
+
+
+def test_pass_at_k():
+    assert [pass_at(4, 8, 2), pass_at(4, 4, 1), pass_at(4, 4, 0), pass_at(1, 8, 2)] == near([0.785714, 1, 0, 0.25])

@@ -75,6 +75,16 @@ def test_a_mistake_names_the_file_that_made_it_with_key_value_and_remedy(tmp_pat
         ("launcher.sbatch.array=1-3", "changes what sbatch submits"),
         ("launcher.env.VERSION=12.10", "put it in quotes"),
         ("launcher=apptainer launcher.container.image=a run_dir=/a,b", "cannot mount /a,b"),
+        ("algorithm.mismatch=tis", "set algorithm.mismatch_high"),
+        ("algorithm.mismatch_high=2", "algorithm.mismatch_high = 2: has no effect"),
+        ("algorithm.loss=gspo", "algorithm.reduction: sequence"),
+        ("algorithm.loss=cispo algorithm.dual_clip=3", "does not go with algorithm.loss: cispo"),
+        ("algorithm.force_on_policy=true", "needs one update a step"),
+        ("algorithm.kl_on_policy=true algorithm.kl_coef=0", "no effect without a KL penalty"),
+        ("algorithm.reward_scaling.source=[1,1]", "low below high"),
+        ("algorithm.overlong_penalty.max_length=5 algorithm.overlong_penalty.buffer=6", "at most max_length"),
+        ("algorithm.overlong_penalty.max_length=9000 algorithm.overlong_penalty.buffer=6", "has no effect"),
+        ("validation.pass_at=[4]", "samples_per_prompt of at least 4"),
         ("launcher.time=4h", "must be a Slurm time limit"),
         ("launcher.exclusive=false", "set launcher.cpus_per_node"),
         ("launcher.sbatch.nodes=3", "set trainer.nodes or generator.nodes instead"),
@@ -134,6 +144,13 @@ def test_latex_that_yaml_took_for_an_escape_is_refused(tmp_path):
     assert "double the backslash" in refusal(variant(tmp_path, r'data: {prompt_template: "{prompt} in \boxed{}"}'))
     config = load_config(variant(tmp_path, r"data: {prompt_template: '{prompt} in \boxed{}'}"))
     assert config.data.prompt_template == r"{prompt} in \boxed{}"
+
+
+@pytest.mark.parametrize("base", sorted(path.name for path in (ROOT / "configs" / "base").iterdir()))
+def test_each_named_algorithm_is_a_valid_base_at_any_age(base):
+    overrides = ["model.name=a/b", "data.train=a/b"]
+    load_config(f"base/{base}", overrides)
+    load_config(f"base/{base}", [*overrides, "rollout.max_age=4", "algorithm.mismatch=plain"])
 
 
 def test_a_site_file_extends_a_shipped_launcher_and_overrides_go_on_top(tmp_path):

@@ -87,3 +87,19 @@ def test_older_rollouts_stay_within_max_age_and_a_killed_launch_leaves_nothing(c
         process.send_signal(signal.SIGKILL)
     until(lambda: not alive(started), 60)
     assert [row["policy_age"] for row in metrics(run)[:4]] == [0, 1, 1, 1]
+
+
+def test_dapo_learns_with_weights_updated_in_flight(config, run):
+    config.write_text("extends: base/dapo\n" + config.read_text())
+    overrides = ["steps=14", "env.name=math", "algorithm.overlong_penalty={max_length: 3, buffer: 1, weight: 0.1}"]
+    overrides += ["rollout.max_age=2", "rollout.weight_update=keep_cache", "algorithm.mismatch=plain"]
+    overrides += [
+        "data.validation=" + str(config.parent / "digits.jsonl"),
+        "algorithm.dynamic_sampling.batch_multiplier=1",
+    ]
+    succeed(config, *overrides, "validation={samples_per_prompt: 32, pass_at: [1, 32]}", "trainer.batch_size=64")
+    first, *steps = metrics(run)
+    assert steps[-1]["val_reward"] > first["val_reward"] + 0.2
+    assert steps[-1]["val_pass@32"] > steps[-1]["val_pass@1"] == pytest.approx(steps[-1]["val_reward"])
+    assert {row["trained_sequences"] for row in steps} == {128} and max(row["sampling_rounds"] for row in steps) > 1
+    assert 0 < max(row["policy_age"] for row in steps) <= 2

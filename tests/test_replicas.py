@@ -32,6 +32,7 @@ pytestmark = pytest.mark.engines
 
 NAMES = [f"generator-{index}" for index in range(4)]
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+LONG = 256
 PROMPT = [tiny.BOS, *range(7, 99), *range(7, 60)]  # longer than a block of the prefix cache
 
 
@@ -56,11 +57,12 @@ class Rig:
 
         return self.wait(together())
 
-    def sync(self, llama):
+    def sync(self, llama, update="drain"):
+        version = self.replicas[0].version + 1
         state = llama.state_dict()
         buckets = [torch.cat([state[name].flatten() for name in one.tensors]).to(DEVICE) for one in self.plan]
         sending = asyncio.to_thread(transfer.send, self.link, buckets)
-        sent, *received = self.all([sending, *(replica.receive(0) for replica in self.replicas)])
+        sent, *received = self.all([sending, *(replica.receive(version, update) for replica in self.replicas)])
         assert received == [[[sent]]] * 4
 
     def assert_serves(self, llama, temperature=1.0):
@@ -78,6 +80,10 @@ class Rig:
             return groups
 
         return self.wait(play())
+
+    async def counter(self, name):
+        async with self.session.get(f"{self.urls[0]}/metrics") as answer:
+            return float(re.search(rf"vllm:{name}_total{{.*}} (\S+)", await answer.text())[1])
 
     def close(self):
         self.all([asyncio.to_thread(self.link.close), *(replica.disconnect() for replica in self.replicas)])
@@ -139,11 +145,38 @@ def test_W2_W4_W9_every_replica_serves_b_and_then_a_again_despite_its_prefix_cac
         rig.assert_serves(llama)
         rig.assert_serves(llama)  # now from the cache
 
-    async def hits():
-        async with rig.session.get(f"{rig.urls[0]}/metrics") as answer:
-            return float(re.search(r"vllm:prefix_cache_hits_total{.*} (\S+)", await answer.text())[1])
+    assert rig.wait(rig.counter("prefix_cache_hits")) > 0
 
-    assert rig.wait(hits()) > 0
+
+@pytest.mark.parametrize("update", ["keep_cache", "recompute"])
+def test_a_request_in_flight_goes_on_with_the_new_weights(rig, update):
+    a, b, prompt = tiny.model(tied=True), tiny.model(tied=True, seed=1), PROMPT[:4]
+    rig.sync(a)
+    rig.assert_serves(a)
+
+    async def start():
+        before = await rig.counter("generation_tokens")
+        running = asyncio.create_task(rig.replicas[0].generate(prompt, Sampling(LONG - 4, 1.0, [], seed=1)))
+        while await rig.counter("generation_tokens") == before:
+            await asyncio.sleep(0.005)
+        return [running]
+
+    running = rig.wait(start())
+    rig.sync(b, update)
+    (reply,) = rig.all(running)
+    ours = torch.tensor(reply.logprobs)
+    is_a, is_b = ((ours - tiny.reply_logprobs(one, prompt, reply.tokens)).abs() < 1e-4 for one in (a, b))
+    cut = int(is_a.cumprod(0).sum())
+    assert 0 < cut < len(ours) - 1, "the sync did not fall within the request"
+    if update == "recompute":
+        assert is_b[cut:].all()
+    else:
+        tokens = torch.tensor([prompt + reply.tokens])
+        cache = a(tokens[:, : len(prompt) + cut - 1]).past_key_values
+        logits = b(tokens[:, len(prompt) + cut - 1 : -1], past_key_values=cache).logits[0]
+        mixed = logits.log_softmax(-1)[range(len(logits)), reply.tokens[cut:]]
+        assert ours[cut:].tolist() == pytest.approx(mixed.tolist(), abs=1e-4) and not is_b[cut:].all()
+    rig.assert_serves(b)  # W9: a new request uses nothing that the old weights left
 
 
 def test_N1_logprobs_are_those_after_temperature(rig):

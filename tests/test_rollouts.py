@@ -24,24 +24,7 @@ def scores(pairs, timeout_s=30.0):
     return asyncio.run(grade())
 
 
-def test_the_math_reward():
-    point = r"\left( 5, \frac{\pi}{3} \right)"
-    cases = {
-        ("It is 1200.", "1,200"): 1,
-        ("1200.0", "1,200"): 1,
-        ("200", "1,200"): 0,
-        ("-1200", "1,200"): 0,
-        ("", "1,200"): 0,
-        (r"\boxed{(5,\pi/3)}", point): 1,
-        (r"\boxed{5}", point): 0,
-        (r"So \boxed{0.75}", r"$\frac{3}{4}$"): 1,
-        ("3 + 4 = 7", "7"): 1,
-        ("line\n\ud83d\n7", "7"): 1,
-    }
-    assert dict(zip(cases, scores(cases), strict=True)) == cases
-
-
-def test_a_reply_that_cannot_be_graded_in_time_leaves_the_grader_usable():
+def test_D1_a_reply_that_cannot_be_graded_in_time_leaves_the_grader_usable():
     assert scores([(r"\boxed{9^{9^{9^{9}}}}", "1"), ("1", "1")], timeout_s=3.0) == [None, 1]
 
 
@@ -77,9 +60,8 @@ def test_the_batch_file_holds_each_sampled_token_with_its_logprob_and_advantage(
     for rank, share in enumerate(pack_batch(samples, batch_size=2, ranks=3, max_tokens=8)):
         write_batch(tmp_path / str(rank), share)
         updates = read_batch(tmp_path / str(rank))
-        assert [update.valid_tokens for update in updates] == [3, 7]
         for tokens, update in zip(found, updates, strict=True):
-            (pack,) = update.packs  # the third rank has no sample, and still a pack
+            (pack,) = update  # the third rank has no sample, and still a pack
             columns = pack.tokens_T, pack.logprobs_T, pack.advantages_T
             tokens += zip(*(column[pack.valid_T].tolist() for column in columns), strict=True)
     assert [sorted(tokens) for tokens in found] == [

@@ -8,6 +8,7 @@ import pickle
 import random
 import subprocess
 import sys
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,16 @@ pytestmark = pytest.mark.engines
 LAYOUTS = {"one": (1, 1, 1), "dp2": (2, 1, 1), "tp2": (2, 2, 1), "pp2": (2, 1, 2)}  # ranks, tp, pp
 TEMPERATURE = 0.5
 ALGORITHM = Algorithm(kl_coef=0.1, clip_high=0.28, mismatch="plain")
+GSPO = Algorithm(
+    loss="gspo",
+    reduction="sequence",
+    kl_coef=0.1,
+    clip_low=0.05,
+    clip_high=0.05,
+    mismatch="tis",
+    mismatch_high=1.1,
+    max_logprob_error=1.09,
+)
 # With so large an epsilon, Adam's step follows the gradient's size and not only its sign.
 TRAINER = Trainer(
     precision="fp32",
@@ -51,7 +62,7 @@ def steps(tied):
 
 
 @functools.cache
-def expected(tied):
+def expected(tied, gspo=False):
     llama = tiny.model(tied)
     initial = copy.deepcopy(llama).requires_grad_(False)
     groups = [
@@ -60,27 +71,37 @@ def expected(tied):
     ]
     adam, metrics = torch.optim.AdamW(groups, eps=1e-2), []
 
-    def logprobs(model, part):
-        return torch.cat([tiny.reply_logprobs(model, one.prompt, one.reply, TEMPERATURE) for one, _ in part])
-
-    for step, samples in steps(tied).items():
-        before, losses, norms = copy.deepcopy(llama).requires_grad_(False), [], []
-        for part in samples[:6], samples[6:]:
-            cur, old, ref = (logprobs(model, part) for model in (llama, before, initial))
-            gen = torch.tensor([value for one, _ in part for value in one.logprobs])
-            advantage = torch.tensor([value for one, value in part for _ in one.reply])
+    def token_losses(episode, advantage, before):
+        """None for a sequence that is masked."""
+        cur, old, ref = (
+            tiny.reply_logprobs(model, episode.prompt, episode.reply, TEMPERATURE) for model in (llama, before, initial)
+        )
+        weight = (old - torch.tensor(episode.logprobs)).exp()
+        k3 = (ref - cur).exp() - 1 - (ref - cur)
+        kl = torch.where(k3 > 10, 10.0, k3 * (cur - cur.detach()).exp())
+        if not gspo:
             ratio = (cur - old).exp()
-            clipped = torch.max(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.28))
-            k3 = (ref - cur).exp() - 1 - (ref - cur)
-            kl = torch.where(k3 > 10, 10.0, k3 * (cur - cur.detach()).exp())
-            losses.append((old - gen).exp() * clipped + 0.1 * kl)
+            return weight * torch.max(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.28)) + 0.1 * kl
+        if weight.log().abs().exp().mean() > 1.09:
+            return None
+        ratio = (cur - old).mean().exp()
+        return weight.clamp(max=1.1) * torch.max(-advantage * ratio, -advantage * ratio.clamp(0.95, 1.05)) + 0.1 * kl
+
+    for step, samples in list(steps(tied).items())[: 1 if gspo else 3]:
+        before, losses, tokens, norms, trained = copy.deepcopy(llama).requires_grad_(False), [], [], [], 0
+        for part in samples[:6], samples[6:]:
+            kept = [values for sample in part if (values := token_losses(*sample, before)) is not None]
+            loss = torch.stack([values.mean() for values in kept]).mean() if gspo else torch.cat(kept).mean()
             adam.zero_grad()
-            losses[-1].mean().backward()
+            loss.backward()
             norms.append(torch.nn.utils.clip_grad_norm_(llama.parameters(), 5.0).item())
             for group in adam.param_groups:
                 group["lr"] = 3e-4 if step == 1 else 3e-3
             adam.step()
-        metrics.append({"loss": torch.cat(losses).mean().item(), "grad_norm": sum(norms) / 2})
+            losses.append(loss.item())
+            tokens.append(sum(map(len, kept)))
+            trained += len(kept)
+        metrics.append({"loss": fmean(losses, tokens), "grad_norm": fmean(norms), "trained_sequences": trained})
     return metrics, dict(llama.named_parameters())
 
 
@@ -89,11 +110,11 @@ def results(tmp_path_factory, models):
     """Runs all cases in a layout, once."""
     root = tmp_path_factory.mktemp("trainer")
 
-    def case(kind, load=None, save=None, own_steps=None, **changes):
+    def case(kind, algorithm=ALGORITHM, load=None, save=None, own_steps=None, **changes):
         return SimpleNamespace(
             model=models[kind],
             trainer=TRAINER.model_copy(update=changes),
-            algorithm=ALGORITHM,
+            algorithm=algorithm,
             load=load,
             save=save,
             temperature=TEMPERATURE,
@@ -108,6 +129,7 @@ def results(tmp_path_factory, models):
         silent = dataclasses.replace(episode, reply=[], logprobs=[])
         cases = {
             "tied": case("tied", save=folder / "saved"),
+            "gspo": case("tied", GSPO, own_steps={1: steps(True)[1]}),
             "untied": case("untied"),
             "continued": case("tied", load=folder / "saved", own_steps=later),
             "repacked": case("tied", micro_batch_tokens=1000, recompute_activations=True),
@@ -135,8 +157,8 @@ def results(tmp_path_factory, models):
     return of
 
 
-def assert_matches_transformers(result, tied, first_step=1):
-    metrics, weights = expected(tied)
+def assert_matches_transformers(result, tied, first_step=1, gspo=False):
+    metrics, weights = expected(tied, gspo)
     for ours, theirs in zip(result["metrics"], metrics[first_step - 1 :], strict=True):
         assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-4, abs=1e-5)
     torch.testing.assert_close(result["weights"], weights, atol=2e-6, rtol=0)  # names and shapes too: W4 and W5
@@ -156,6 +178,13 @@ def test_N6_W4_three_steps_give_the_same_weights_in_any_layout_and_packing(resul
     result = results(layout)[kind]
     assert_matches_transformers(result, tied=kind != "untied")
     assert result["metrics"][-1]["clip_fraction"] > 0 and result["metrics"][-1]["kl"] > 0.01  # so both were tested
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_masked_sequences_leave_the_counts_of_a_per_sequence_loss_in_any_layout(results, layout):
+    result = results(layout)["gspo"]
+    assert_matches_transformers(result, tied=True, gspo=True)
+    assert 0 < result["metrics"][0]["trained_sequences"] < 12 and result["metrics"][0]["mismatch_fraction"] > 0
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

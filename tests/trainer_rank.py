@@ -32,12 +32,12 @@ def run(case):
         checkpoint.load(policy, case.load)
     result = {"metrics": [], "weights": {}}
     first = pack_batch(case.steps[min(case.steps)], 1, 1, settings.micro_batch_tokens)[0]
-    batches = [MicroBatch.of(update.packs[0], ranks.device) for update in first]
+    batches = [MicroBatch.of(update[0], ranks.device) for update in first]
     result["logprobs"] = [values.cpu() for values in policy.logprobs(batches)]
     for step, samples in case.steps.items():
         updates = pack_batch(samples, settings.batch_size, size // tp // pp, settings.micro_batch_tokens)[ranks.dp]
         try:
-            result["metrics"].append(train_step(policy, updates, case.algorithm, learning_rate(step, settings)))
+            result["metrics"].append(train_step(policy, updates, case.algorithm, learning_rate(step, settings), 20))
         except RunError as error:
             return {"error": str(error)}
         if case.save and step == 1:

@@ -7,15 +7,10 @@ from torch import Tensor
 
 from slurm_rl.config.schema import Algorithm
 
-# What policy_loss sums for the metrics, in this order.
+# What policy_loss sums for the metrics, in this order. Each is to be divided by the number of valid tokens.
 STATISTICS = (
-    "loss",
-    "kl",
-    "clip_fraction",
-    "token_mult_prob_error",
-    "gen_kl_error",
-    "policy_kl_error",
-    "approx_entropy",
+    *("loss", "kl", "clip_fraction", "mismatch_fraction"),
+    *("token_mult_prob_error", "gen_kl_error", "policy_kl_error", "approx_entropy"),
 )
 
 
@@ -27,30 +22,92 @@ class Logprobs:
     ref_V: Tensor | None  # the initial model's; None without a KL penalty
 
 
+@dataclass(frozen=True)
+class Sequences:
+    """Which of the micro-batch's `count` sequences each token belongs to."""
+
+    index_V: Tensor
+    count: int
+
+    def mean(self, values_V: Tensor) -> Tensor:
+        """For each token, the mean over its sequence."""
+        return self._sum(values_V) / self.lengths(values_V)
+
+    def lengths(self, like_V: Tensor) -> Tensor:
+        return self._sum(torch.ones_like(like_V))
+
+    def _sum(self, values_V: Tensor) -> Tensor:
+        return values_V.new_zeros(self.count).index_add(0, self.index_V, values_V)[self.index_V]
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Of the whole update, so that the parts of all micro-batches and ranks add up to the loss."""
+
+    tokens: int
+    sequences: int
+    max_reply_length: int
+
+
 def policy_loss(
-    logprobs: Logprobs, advantages_V: Tensor, valid_tokens: int, settings: Algorithm
+    logprobs: Logprobs, advantages_V: Tensor, sequences: Sequences, totals: Totals, settings: Algorithm
 ) -> tuple[Tensor, Tensor]:
-    """This micro-batch's part of the loss, and its sums of STATISTICS.
-
-    `valid_tokens` counts the whole update, so the parts of all micro-batches and ranks add up to the loss.
-    """
-    ratio_V = (logprobs.cur_V - logprobs.old_V).exp()
-    free_V = -advantages_V * ratio_V
-    clipped_V = -advantages_V * ratio_V.clamp(1 - settings.clip_low, 1 + settings.clip_high)
-    loss_V = torch.where(clipped_V > free_V, clipped_V, free_V)
-
+    """This micro-batch's part of the loss, and its sums of STATISTICS."""
     gap_V = logprobs.old_V - logprobs.gen_V
-    if settings.mismatch == "plain":
-        loss_V = loss_V * gap_V.exp().nan_to_num(nan=0.0, posinf=0.0)
-    kl_V = kl_penalty(logprobs, settings) if settings.kl_coef else torch.zeros_like(loss_V)
-    loss_V = loss_V + settings.kl_coef * kl_V
+    policy_V, clipped_V = policy_term(logprobs, advantages_V, sequences, settings)
+    weight_V, outside_V = mismatch_weight(gap_V, sequences, settings)
+    kl_V = kl_penalty(logprobs, settings) if settings.kl_coef else torch.zeros_like(policy_V)
+    loss_V = weight_V * policy_V + settings.kl_coef * kl_V
+
+    match settings.reduction:
+        case "token":
+            loss_V = loss_V / max(totals.tokens, 1)
+        case "sequence":
+            loss_V = loss_V / sequences.lengths(loss_V) / max(totals.sequences, 1)
+        case "constant":
+            loss_V = loss_V / (max(totals.sequences, 1) * totals.max_reply_length)
 
     with torch.no_grad():
         gap_V = gap_V.double()
         entropy_V = -(logprobs.cur_V - logprobs.gen_V).exp() * logprobs.cur_V
-        columns = loss_V, kl_V, clipped_V > free_V, gap_V.abs().exp(), _k3(gap_V), _k3(-gap_V), entropy_V
+        errors = gap_V.abs().exp(), _k3(gap_V), _k3(-gap_V)
+        columns = loss_V * totals.tokens, kl_V, clipped_V, outside_V, *errors, entropy_V
         sums = torch.stack([column_V.double() for column_V in columns]).sum(1)
-    return loss_V.sum() / max(valid_tokens, 1), sums
+    return loss_V.sum(), sums
+
+
+def policy_term(
+    logprobs: Logprobs, advantages_V: Tensor, sequences: Sequences, settings: Algorithm
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and whether a clip took effect on it."""
+    log_ratio_V = logprobs.cur_V - logprobs.old_V
+    ratio_V = (sequences.mean(log_ratio_V) if settings.loss == "gspo" else log_ratio_V).exp()
+    bounded_V = ratio_V.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    if settings.loss == "cispo":
+        return -bounded_V.detach() * advantages_V * logprobs.cur_V, bounded_V != ratio_V
+
+    free_V, limit_V = -advantages_V * ratio_V, -advantages_V * bounded_V
+    loss_V = torch.where(limit_V > free_V, limit_V, free_V)
+    if settings.dual_clip:
+        loss_V = torch.where(
+            (advantages_V < 0) & (ratio_V > settings.dual_clip), -advantages_V * settings.dual_clip, loss_V
+        )
+    return loss_V, loss_V != free_V
+
+
+def mismatch_weight(gap_V: Tensor, sequences: Sequences, settings: Algorithm) -> tuple[Tensor, Tensor]:
+    """The correction for sampling from the generator and not the trainer, and whether its bounds took effect."""
+    ratio_V = torch.ones_like(gap_V) if settings.mismatch == "none" else gap_V.exp()
+    low, high = settings.mismatch_low or 0.0, settings.mismatch_high or torch.inf
+    judged_V = sequences.mean(gap_V).exp() if settings.mismatch == "seq-mask-tis" else ratio_V
+    inside_V = (judged_V >= low) & (judged_V <= high)
+    weight_V = ratio_V.clamp(low, high) if settings.mismatch == "tis" else ratio_V.where(inside_V, 0)
+    return weight_V.nan_to_num(nan=0.0, posinf=0.0), ~inside_V
+
+
+def within_error(gen_V: Tensor, old_V: Tensor, sequences: Sequences, limit: float) -> Tensor:
+    """The tokens of the sequences on which generator and trainer agree well enough to train."""
+    return sequences.mean((old_V - gen_V).abs().exp()) <= limit
 
 
 def kl_penalty(logprobs: Logprobs, settings: Algorithm) -> Tensor:

@@ -39,6 +39,7 @@ _OWN_MEGATRON_OPTIONS = {
 
 def problems(config: Config) -> Problems:
     yield from _batch(config)
+    yield from _algorithm(config)
     yield from _layout(config)
     yield from _site(config)
     for section, given, own in [
@@ -63,8 +64,38 @@ def _batch(config: Config) -> Problems:
         yield "rollout.max_new_tokens", f"leaves no room for a prompt; keep it below model.max_seq_len, {limit}"
     if config.data.system_prompt is not None and config.data.chat_template is False:
         yield "data.system_prompt", "needs a chat template; remove it, or data.chat_template: false"
-    if rollout.max_age and config.algorithm.mismatch == "none":
+    if (k := max(config.validation.pass_at, default=1)) > config.validation.samples_per_prompt:
+        yield "validation.pass_at", f"pass@{k} needs validation.samples_per_prompt of at least {k}"
+
+
+def _algorithm(config: Config) -> Problems:
+    algorithm = config.algorithm
+    if config.rollout.max_age and algorithm.mismatch == "none":
         yield "rollout.max_age", "rollouts from older weights need a correction; set algorithm.mismatch: plain"
+    bounded = algorithm.mismatch not in ("none", "plain")
+    if bounded and algorithm.mismatch_high is None:
+        yield "algorithm.mismatch", "needs a bound; set algorithm.mismatch_high"
+    for key in ("mismatch_low", "mismatch_high"):
+        if not bounded and getattr(algorithm, key) is not None:
+            yield f"algorithm.{key}", "has no effect; set algorithm.mismatch to tis, icepop or seq-mask-tis"
+
+    reduction = {"gspo": "sequence", "cispo": "token"}.get(algorithm.loss, algorithm.reduction)
+    if algorithm.reduction != reduction:
+        yield "algorithm.loss", f"is defined with algorithm.reduction: {reduction}; set that"
+    for key in ("dual_clip", "force_on_policy"):
+        if algorithm.loss == "cispo" and getattr(algorithm, key):
+            yield f"algorithm.{key}", "does not go with algorithm.loss: cispo; remove one of them"
+    if algorithm.force_on_policy and config.batch_size != config.rollout.samples_per_step:
+        yield "algorithm.force_on_policy", "needs one update a step; set trainer.batch_size to null"
+    if algorithm.kl_on_policy and not algorithm.kl_coef:
+        yield "algorithm.kl_on_policy", "has no effect without a KL penalty; set algorithm.kl_coef"
+
+    if penalty := algorithm.overlong_penalty:
+        if penalty.buffer > penalty.max_length:
+            yield "algorithm.overlong_penalty.buffer", f"must be at most max_length, {penalty.max_length}"
+        if penalty.max_length - penalty.buffer >= config.max_reply_length:
+            longest = f"no reply is longer than {config.max_reply_length}"
+            yield "algorithm.overlong_penalty", f"has no effect, since {longest}; lower its max_length"
 
 
 def _layout(config: Config) -> Problems:

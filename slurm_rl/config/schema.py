@@ -18,6 +18,8 @@ from slurm_rl.config.section import Line, Section, intact
 FORMAT = 1  # of config.yaml, and with it of the run directory
 
 Precision = Literal["auto", "bf16", "fp32"]  # auto: bf16 on a GPU, fp32 on a CPU
+WeightUpdate = Literal["drain", "keep_cache", "recompute"]  # what a sync does about running requests
+Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 Prose = Annotated[str, AfterValidator(intact)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -48,7 +50,7 @@ class Data(Section):
 
 
 class Env(Section):
-    name: Literal["math"] = "math"
+    name: Literal["math", "answer_line"] = "math"
     timeout_s: PositiveFloat = 10.0
 
 
@@ -58,6 +60,7 @@ class Rollout(Section):
     max_new_tokens: PositiveInt | None = None
     temperature: Annotated[float, Field(ge=0.01)] = 1.0  # vLLM raises a lower one to 0.01; the trainer would not
     max_age: NonNegativeInt = 0
+    weight_update: WeightUpdate = "drain"
 
     @property
     def samples_per_step(self) -> int:
@@ -69,19 +72,55 @@ class Validation(Section):
     max_prompts: PositiveInt | None = None
     samples_per_prompt: PositiveInt = 1
     temperature: NonNegativeFloat | None = None  # None: the rollout's
+    pass_at: list[PositiveInt] = []
+
+
+class RewardScaling(Section):
+    source: Interval = [0.0, 1.0]
+    target: Interval = [-1.0, 1.0]
+
+    @field_validator("source", "target")
+    @classmethod
+    def _check_order(cls, interval: list[float]) -> list[float]:
+        if interval[0] >= interval[1]:
+            raise ValueError("must be [low, high], with low below high")
+        return interval
+
+
+class OverlongPenalty(Section):
+    max_length: PositiveInt
+    buffer: PositiveInt
+    weight: PositiveFloat = 1.0
+
+
+class DynamicSampling(Section):
+    batch_multiplier: Annotated[float, Field(ge=1)] = 1.0
+    max_batches: PositiveInt = 10
+    reward: Literal["raw", "shaped"] = "raw"
 
 
 class Algorithm(Section):
+    reward_scaling: RewardScaling | None = None
+    overlong_penalty: OverlongPenalty | None = None
+    dynamic_sampling: DynamicSampling | None = None
     baseline: Literal["leave_one_out", "group"] = "leave_one_out"
     normalize_std: bool = True
+    loss: Literal["clipped", "gspo", "cispo"] = "clipped"
+    reduction: Literal["token", "sequence", "constant"] = "token"
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
     clip_high: NonNegativeFloat = 0.2
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    force_on_policy: bool = False
     kl_coef: NonNegativeFloat = 0.01
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     kl_input_clamp: PositiveFloat | None = 20.0
     kl_output_clamp: PositiveFloat | None = 10.0
     kl_on_policy: bool = False
-    mismatch: Literal["none", "plain"] = "none"
+    mismatch: Literal["none", "plain", "tis", "icepop", "seq-mask-tis"] = "none"
+    mismatch_low: Annotated[float, Field(ge=0, le=1)] | None = None
+    mismatch_high: Annotated[float, Field(ge=1)] | None = None
+    max_logprob_error: Annotated[float, Field(gt=1)] | None = None
+    mask_truncated: bool = False
 
 
 class TrainerParallel(Section):
@@ -198,6 +237,10 @@ class Config(Section):
     @property
     def batch_size(self) -> int:
         return self.trainer.batch_size or self.rollout.samples_per_step
+
+    @property
+    def max_reply_length(self) -> int:
+        return self.rollout.max_new_tokens or self.model.max_seq_len
 
     @property
     def micro_batch_tokens(self) -> int:

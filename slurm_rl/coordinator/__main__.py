@@ -5,10 +5,12 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from slurm_rl.coordinator.batches import Batcher
 from slurm_rl.coordinator.engines import Engines
 from slurm_rl.coordinator.episodes import Limits, Player
 from slurm_rl.coordinator.loop import Loop
 from slurm_rl.coordinator.pool import open_session
+from slurm_rl.coordinator.validation import Validator
 from slurm_rl.data.prompts import Prompts
 from slurm_rl.data.tasks import TaskFile
 from slurm_rl.envs import ENVS
@@ -33,10 +35,13 @@ async def coordinate(program: Program) -> None:
     limits = Limits(config.model.max_seq_len, config.rollout.max_new_tokens)
     player = Player(engines.pool, env, tokenizer, Path(inputs.model), limits, config.seed)
 
+    start = run.checkpoints.progress()
+    batcher = Batcher(config, player, train, start.prompts_drawn)
+    validator = Validator(player, validation, config.validation, config.rollout.temperature) if validation else None
+
     session = open_session(program.attempt.secret)
     await engines.connect(session)
-    loop = Loop(config, program.gpus, engines, player, train, validation, run.checkpoints, reporter)
-    await loop.run(run.checkpoints.progress())
+    await Loop(config, program.gpus, engines, batcher, validator, run.checkpoints, reporter).run(start.step)
     await session.close()
     await env.close()
     reporter.close()

@@ -40,8 +40,9 @@ class Engines:
         await self._together("connect", 0, joining)
 
     async def sync(self, version: int) -> None:
-        """Give the trainer's weights to every replica. No request may be running."""
-        sent, received = await self._together("sync", version, (one.receive(version) for one in self.pool.replicas))
+        """Give the trainer's weights to every replica."""
+        receiving = (replica.receive(version, self._config.rollout.weight_update) for replica in self.pool.replicas)
+        sent, received = await self._together("sync", version, receiving)
         for replica, workers in zip(self.pool.replicas, received, strict=True):
             if workers != [sent] * self._placement.gpus_per_replica:
                 raise RunError(f"weight sync {version}: {replica.name} has checksums {workers}, the trainer {sent}")

@@ -17,10 +17,11 @@ class Episode:
     prompt: list[int]
     reply: list[int]  # the ids that were sampled, which encoding their text again might not give
     logprobs: list[float]
-    version: int  # of the weights that sampled it: the number of steps they had been trained
+    version: int  # of the weights that began it: the number of steps they had been trained
     truncated: bool
     reward: float
     graded: bool = True
+    masked: bool = False  # counts in its group's baseline, but is not trained on
 
 
 Group = list[Episode]

@@ -21,9 +21,8 @@ def pack_batch(samples: Sequence[Sample], batch_size: int, ranks: int, max_token
     shares: list[list[Update]] = [[] for _ in range(ranks)]
     for update in itertools.batched(samples, batch_size):
         lengths = [len(episode.prompt) + len(episode.reply) for episode, _ in update]
-        valid_tokens = sum(len(episode.reply) for episode, _ in update)
         for share, bins in zip(shares, balance(lengths, ranks, max_tokens), strict=True):
-            share.append(Update([_pack([update[index] for index in one] or [_FILLER]) for one in bins], valid_tokens))
+            share.append([_pack([update[index] for index in one] or [_FILLER]) for one in bins])
     return shares
 
 
@@ -51,7 +50,7 @@ def _pack(samples: list[Sample]) -> Pack:
         prompt, reply = len(episode.prompt), len(episode.reply)
         lengths.append(prompt + reply)
         tokens += episode.prompt + episode.reply
-        valid += [False] * prompt + [True] * reply
+        valid += [False] * prompt + [not episode.masked] * reply
         logprobs += [0.0] * prompt + episode.logprobs
         advantages += [0.0] * prompt + [advantage] * reply
     return Pack(

@@ -1,6 +1,5 @@
 """The generator replicas, as the coordinator sees them over HTTP."""
 
-import asyncio
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import Any
 
 import aiohttp
 
+from slurm_rl.config.schema import WeightUpdate
 from slurm_rl.errors import PeerLost, RunError
 
 
@@ -40,7 +40,9 @@ class Replica:
 
     async def generate(self, prompt: list[int], sampling: Sampling) -> Reply:
         settings = vars(sampling) | {"logprobs": 0, "flat_logprobs": True, "detokenize": False}
-        answer = await self._post("inference/v1/generate", {"token_ids": prompt, "sampling_params": settings})
+        # With the salt, a new request never starts from a prefix that older weights computed.
+        request = {"token_ids": prompt, "sampling_params": settings, "cache_salt": f"version-{self.version}"}
+        answer = await self._post("inference/v1/generate", request)
         (choice,) = answer["choices"]
         if choice["finish_reason"] not in ("stop", "length"):
             raise PeerLost(f"{self.name} ended a request early: {choice['finish_reason']}")
@@ -52,15 +54,20 @@ class Replica:
     async def connect(self, offers: list[Any], first_rank: int, size: int) -> None:
         await self._call("connect", json.dumps({"offers": offers, "first_rank": first_rank, "size": size}))
 
-    async def receive(self, version: int) -> list[list[str]]:
-        """Take the trainer's broadcast, with no request running. Returns each worker's checksums."""
+    async def receive(self, version: int, update: WeightUpdate = "drain") -> list[list[str]]:
+        """Take the trainer's broadcast, and return each worker's checksums. For `drain`, no request may be running."""
+        if update != "drain":
+            await self._post("pause?mode=keep&clear_cache=false", {})
         checksums = await self._call("receive")
-        for _ in range(100):  # a request's cache blocks are freed a moment after its answer
-            if (await self._post("reset_prefix_cache", {}))["success"]:
-                self.version = version
-                return checksums
-            await asyncio.sleep(0.05)
-        raise RunError(f"{self.name} could not clear its prefix cache, which holds the old weights' results")
+        if (
+            update == "recompute"
+            and not (await self._post("reset_prefix_cache?reset_running_requests=true", {}))["success"]
+        ):
+            raise RunError(f"{self.name} could not clear its cache, which holds the old weights' results")
+        self.version = version
+        if update != "drain":
+            await self._post("resume", {})
+        return checksums
 
     async def disconnect(self) -> None:
         await self._call("disconnect")

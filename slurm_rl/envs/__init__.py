@@ -5,6 +5,7 @@ from typing import Protocol
 
 from slurm_rl.config import schema
 from slurm_rl.data.tasks import Task
+from slurm_rl.envs.answer_line import AnswerLineEnv
 from slurm_rl.envs.math import MathEnv
 
 
@@ -16,4 +17,4 @@ class Env(Protocol):
 
 
 # Each is made from its config section and the number of CPUs that it may use.
-ENVS: dict[str, Callable[[schema.Env, int], Env]] = {"math": MathEnv}
+ENVS: dict[str, Callable[[schema.Env, int], Env]] = {"math": MathEnv, "answer_line": AnswerLineEnv}

@@ -2,8 +2,10 @@
 
 import json
 import logging
+import re
 import resource
 import sys
+from typing import Any
 
 from math_verify import parse, verify
 
@@ -14,7 +16,26 @@ def grade(reply: str, answer: str) -> float:
     # math-verify finds LaTeX only between delimiters, and answers in data sets are usually bare.
     delimited = any(mark in answer.replace("\\$", "") for mark in ("$", "\\(", "\\[", "\\boxed"))
     gold = parse(answer if delimited else f"\\boxed{{{answer}}}", parsing_timeout=None)
-    return float(verify(gold, parse(reply, parsing_timeout=None), timeout_seconds=None))
+    given = parse(reply, parsing_timeout=None)  # each is the expression, and then the text that it was read from
+    equal = verify(gold, given, timeout_seconds=None)
+    return float(equal and not _other_base(gold[-1], given[-1]) and not _tiny_and_apart(gold[0], given[0]))
+
+
+def _other_base(*texts: Any) -> bool:
+    """math-verify drops the subscript of 52_8."""
+    return len({match[1] for text in texts if (match := re.search(r"\d_\{?(\d+)\}?$", str(text)))}) > 1
+
+
+def _tiny_and_apart(*values: Any) -> bool:
+    """math-verify rounds to six decimals, which makes all small numbers equal."""
+    if not all(getattr(value, "is_number", False) for value in values):
+        return False
+    try:
+        gold, given = (complex(value.doit()) for value in values)
+    except (TypeError, OverflowError):
+        return False
+    size = max(abs(gold), abs(given))
+    return size < 1e-3 and abs(gold - given) > 1e-5 * size
 
 
 def main() -> None:

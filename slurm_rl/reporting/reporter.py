@@ -13,6 +13,12 @@ log = logging.getLogger(__name__)
 class Reporter:
     def __init__(self, run: RunDir, config: Config) -> None:
         self._metrics = run.metrics
+        algorithm = config.algorithm
+        if algorithm.overlong_penalty and algorithm.baseline == "leave_one_out" and algorithm.normalize_std:
+            log.warning(
+                "a length penalty makes rewards differ slightly, and dividing by their leave-one-out std can give huge "
+                "advantages; watch max_abs_advantage, or set algorithm.baseline: group"
+            )
         self._wandb = WandbMirror(run, config) if config.logging.wandb else None
 
     def report(self, row: Row) -> None:

@@ -23,22 +23,16 @@ class Pack:
     advantages_T: np.ndarray
 
 
-@dataclass(frozen=True)
-class Update:
-    """One optimiser step."""
-
-    packs: list[Pack]  # this rank's; every rank has as many
-    valid_tokens: int  # of all ranks
+Update = list[Pack]  # one rank's share of one optimiser step; every rank has as many packs
 
 
 def write_batch(path: Path, updates: list[Update]) -> None:
-    packs = [pack for update in updates for pack in update.packs]
+    packs = [pack for update in updates for pack in update]
     arrays = {field.name: np.concatenate([getattr(pack, field.name) for pack in packs]) for field in fields(Pack)}
     arrays |= {
         "format": np.array([FORMAT]),
         "pack_sequences": np.array([len(pack.lengths_S) for pack in packs]),
-        "update_packs": np.array([len(update.packs) for update in updates]),
-        "update_valid_tokens": np.array([update.valid_tokens for update in updates]),
+        "update_packs": np.array([len(update) for update in updates]),
     }
     files.write(path, safetensors.numpy.save(arrays))
 
@@ -51,7 +45,4 @@ def read_batch(path: Path) -> list[Update]:
     cuts = np.cumsum([one.sum() for one in lengths])[:-1]
     columns = [np.split(arrays[field.name], cuts) for field in fields(Pack)[1:]]
     packs = (Pack(*parts) for parts in zip(lengths, *columns, strict=True))
-    return [
-        Update([next(packs) for _ in range(count)], int(valid_tokens))
-        for count, valid_tokens in zip(arrays["update_packs"], arrays["update_valid_tokens"], strict=True)
-    ]
+    return [[next(packs) for _ in range(count)] for count in arrays["update_packs"]]

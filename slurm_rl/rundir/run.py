@@ -19,6 +19,7 @@ _MAY_CHANGE = (
     *("name", "run_dir", "steps", "launcher", "placement", "generator", "weights", "checkpoint", "timeouts"),
     *("logging", "validation", "data.validation", "data.validation_split", "env.timeout_s"),
     *("trainer.nodes", "trainer.gpus_per_node", "trainer.micro_batch_tokens", "trainer.recompute_activations"),
+    *("rollout.weight_update", "algorithm.dynamic_sampling.max_batches"),
     *("model.name", "data.train"),  # compared by content, so that they can move
 )
 

@@ -51,7 +51,8 @@ def main(program: Program) -> None:
                 result = sender.send()
             case "train":
                 updates = read_batch(attempt.batch_path(order.step, ranks.dp))
-                result = train_step(policy, updates, config.algorithm, learning_rate(order.step, config.trainer))
+                lr = learning_rate(order.step, config.trainer)
+                result = train_step(policy, updates, config.algorithm, lr, config.max_reply_length)
             case "save":
                 checkpoint.save(policy, checkpoints.trainer_path(order.step, draft=True))
             case "stop":

@@ -15,6 +15,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from slurm_rl.algorithms.losses import Sequences
 from slurm_rl.config.schema import Trainer
 from slurm_rl.models import load_spec
 from slurm_rl.rundir.batch import Pack
@@ -31,6 +32,7 @@ class MicroBatch:
     tokens_T: Tensor
     packing: PackedSeqParams
     positions_V: Tensor
+    sequences: Sequences
     gen_V: Tensor
     advantages_V: Tensor
 
@@ -40,13 +42,26 @@ class MicroBatch:
             return torch.tensor(values, dtype=dtype, device=device)
 
         bounds, longest = tensor(np.append(0, pack.lengths_S.cumsum()), torch.int32), int(pack.lengths_S.max())
-        positions = pack.valid_T.nonzero()[0]
+        positions, count = pack.valid_T.nonzero()[0], len(pack.lengths_S)
         return cls(
             tokens_T=tensor(pack.tokens_T, torch.int64),
             packing=PackedSeqParams("thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest),
             positions_V=tensor(positions, torch.int64),
+            sequences=Sequences(tensor(np.arange(count).repeat(pack.lengths_S)[positions], torch.int64), count),
             gen_V=tensor(pack.logprobs_T[positions], torch.float32),
             advantages_V=tensor(pack.advantages_T[positions], torch.float32),
+        )
+
+    def only(self, kept_V: Tensor) -> "MicroBatch":
+        """The same pack, with fewer valid tokens."""
+        sequences = Sequences(self.sequences.index_V[kept_V], self.sequences.count)
+        return MicroBatch(
+            self.tokens_T,
+            self.packing,
+            self.positions_V[kept_V],
+            sequences,
+            self.gen_V[kept_V],
+            self.advantages_V[kept_V],
         )
 
 

@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from slurm_rl.algorithms.losses import STATISTICS, Logprobs, policy_loss
+from slurm_rl.algorithms.losses import STATISTICS, Logprobs, Totals, policy_loss, within_error
 from slurm_rl.config.schema import Algorithm, Trainer
 from slurm_rl.errors import RunError
 from slurm_rl.rundir.batch import Update
 from slurm_rl.trainer.policy import MicroBatch, Policy
+from slurm_rl.trainer.ranks import Ranks
 
 
 def learning_rate(step: int, settings: Trainer) -> float:
@@ -21,12 +22,24 @@ def learning_rate(step: int, settings: Trainer) -> float:
     return settings.lr * (0.1 + 0.9 * progress)
 
 
-def train_step(policy: Policy, updates: list[Update], algorithm: Algorithm, lr: float) -> dict[str, float]:
+def train_step(
+    policy: Policy, updates: list[Update], algorithm: Algorithm, lr: float, max_reply_length: int
+) -> dict[str, float]:
     began, ranks = _now(policy), policy.ranks
-    parts = [[MicroBatch.of(pack, ranks.device) for pack in update.packs] for update in updates]
+    parts = [[MicroBatch.of(pack, ranks.device) for pack in update] for update in updates]
 
-    # The first update starts from the old weights, so its own forward pass gives their log-probs.
-    old = [[], *(policy.logprobs(part) for part in parts[1:])]
+    # The first update starts from the old weights, so its own forward pass gives their log-probs, unless a mask
+    # needs them earlier.
+    limit = algorithm.max_logprob_error
+    old = [policy.logprobs(part) if number or limit else [] for number, part in enumerate(parts)]
+    if limit and ranks.last_stage:
+        for part, old_part in zip(parts, old, strict=True):
+            for index, (batch, old_V) in enumerate(zip(part, old_part, strict=True)):
+                kept_V = within_error(batch.gen_V, old_V, batch.sequences, limit)
+                part[index], old_part[index] = batch.only(kept_V), old_V[kept_V]
+    counts = _over_ranks(torch.tensor([_count(part) for part in parts], device=ranks.device), ranks).tolist()
+    totals = [Totals(tokens, sequences, max_reply_length) for tokens, sequences in counts]
+
     ref: list[list[Tensor]] = [[] for _ in parts]
     if algorithm.kl_coef:
         with policy.as_reference():
@@ -37,24 +50,35 @@ def train_step(policy: Policy, updates: list[Update], algorithm: Algorithm, lr: 
         batch = parts[number][index]
         old_V = old[number][index] if number else cur_V.detach()
         logprobs = Logprobs(batch.gen_V, old_V, cur_V, ref[number][index] if algorithm.kl_coef else None)
-        return policy_loss(logprobs, batch.advantages_V, updates[number].valid_tokens, algorithm)
+        return policy_loss(logprobs, batch.advantages_V, batch.sequences, totals[number], algorithm)
 
-    totals, norms = torch.zeros(len(STATISTICS), dtype=torch.float64, device=ranks.device), []
+    sums, norms = torch.zeros(len(STATISTICS), dtype=torch.float64, device=ranks.device), []
     for number, part in enumerate(parts):
-        sums, norm = policy.update(part, partial(loss, number), lr)
+        results, norm = policy.update(part, partial(loss, number), lr)
         if not math.isfinite(norm):
             raise RunError(f"the gradient's norm is {norm}, so the run stops before those weights are used or saved")
+        sums += sum(results)
         norms.append(norm)
-        if ranks.tp == 0:
-            totals += sum(sums)
-    dist.all_reduce(totals)
-    means = (totals / max(sum(update.valid_tokens for update in updates), 1)).tolist()
-    return dict(zip(STATISTICS, means, strict=True)) | {
+    means = _over_ranks(sums, ranks) / max(sum(one.tokens for one in totals), 1)
+    return dict(zip(STATISTICS, means.tolist(), strict=True)) | {
+        "trained_sequences": sum(one.sequences for one in totals),
         "grad_norm": sum(norms) / len(norms),
         "lr": lr,
         "logprob_s": scored - began,
         "train_s": _now(policy) - scored,
     }
+
+
+def _count(part: list[MicroBatch]) -> tuple[int, int]:
+    """The valid tokens, and the sequences that have any."""
+    return sum(len(batch.gen_V) for batch in part), sum(len(batch.sequences.index_V.unique()) for batch in part)
+
+
+def _over_ranks(values: Tensor, ranks: Ranks) -> Tensor:
+    """The sum over the data-parallel ranks of what their last stage holds, on every rank."""
+    total = values.clone() if ranks.last_stage and ranks.tp == 0 else torch.zeros_like(values)
+    dist.all_reduce(total)
+    return total
 
 
 def _now(policy: Policy) -> float:

@@ -1,0 +1,100 @@
+"""From the stream of prompts to each step's samples, with their advantages."""
+
+import asyncio
+import dataclasses
+from statistics import fmean
+
+from slurm_rl.algorithms.advantages import group_advantages
+from slurm_rl.algorithms.rewards import shape_reward
+from slurm_rl.config import Config
+from slurm_rl.config.schema import DynamicSampling
+from slurm_rl.coordinator.episodes import Episode, Group, Player
+from slurm_rl.coordinator.packing import Sample
+from slurm_rl.data.prompts import Prompts
+from slurm_rl.data.sampler import draw
+from slurm_rl.errors import RunError
+from slurm_rl.rundir.metrics import Row
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    samples: list[Sample]
+    version: int  # of the oldest weights that had a part in it
+    prompts_drawn: int  # by this batch and all before it; a run that continues after it starts there
+    metrics: Row
+
+
+class Batcher:
+    def __init__(self, config: Config, player: Player, prompts: Prompts, prompts_drawn: int) -> None:
+        self._rollout, self._algorithm = config.rollout, config.algorithm
+        self._seed = config.seed if config.data.shuffle else None
+        self._player, self._prompts, self._drawn = player, prompts, prompts_drawn
+        self._turn = asyncio.Lock()
+
+    async def next(self) -> Batch:
+        """Several may be under way. They take their prompts in the order in which they were started."""
+        if dynamic := self._algorithm.dynamic_sampling:
+            async with self._turn:  # how many prompts a batch takes is known only when it is complete
+                played, kept, rounds = await self._until_full(dynamic)
+                drawn = self._drawn
+            metrics = {"sampling_rounds": rounds, "kept_reward": fmean(map(self._reward, _episodes(kept)))}
+        else:
+            drawn = self._drawn + self._rollout.prompts_per_step
+            played = kept = await self._play(self._rollout.prompts_per_step)
+            metrics = {}
+        samples = [sample for group in kept for sample in self._with_advantages(group)]
+        version = min(episode.version for episode in _episodes(kept))
+        return Batch(samples, version, drawn, self._describe(_episodes(played), samples) | metrics)
+
+    async def _play(self, count: int) -> list[Group]:
+        position, rollout = self._drawn, self._rollout
+        self._drawn += count
+        tasks = (self._prompts[index] for index in draw(position, count, len(self._prompts), self._seed))
+        return await asyncio.gather(
+            *(
+                self._player.group(*task, rollout.samples_per_prompt, rollout.temperature, f"train/{number}")
+                for number, task in enumerate(tasks, position)
+            )
+        )
+
+    async def _until_full(self, settings: DynamicSampling) -> tuple[list[Group], list[Group], int]:
+        """All groups that were played, the first ones whose rewards differ, and the number of rounds."""
+        wanted, played = self._rollout.prompts_per_step, []
+
+        def varies(group: Group) -> bool:
+            return len({self._reward(one) if settings.reward == "shaped" else one.reward for one in group}) > 1
+
+        for rounds in range(1, settings.max_batches + 1):
+            played += await self._play(int(settings.batch_multiplier * wanted))
+            if len(kept := list(filter(varies, played))) >= wanted:
+                return played, kept[:wanted], rounds
+        right = sum(group[0].reward > 0 for group in played if not varies(group))
+        raise RunError(
+            f"dynamic sampling found {len(kept)} of the {wanted} groups it needs in {settings.max_batches} rounds: "
+            f"{right} others were all right and {len(played) - len(kept) - right} all wrong. Use prompts that suit "
+            "the model, or raise algorithm.dynamic_sampling.max_batches"
+        )
+
+    def _reward(self, episode: Episode) -> float:
+        return shape_reward(episode.reward, len(episode.reply), self._algorithm)
+
+    def _with_advantages(self, group: Group) -> list[Sample]:
+        advantages = group_advantages([self._reward(episode) for episode in group], self._algorithm)
+        if self._algorithm.mask_truncated:
+            group = [dataclasses.replace(episode, masked=episode.truncated) for episode in group]
+        return list(zip(group, advantages, strict=True))
+
+    def _describe(self, played: list[Episode], samples: list[Sample]) -> Row:
+        return {
+            "reward": fmean(map(self._reward, played)),
+            "raw_reward": fmean(episode.reward for episode in played),
+            "response_length": fmean(len(episode.reply) for episode in played),
+            "truncated_fraction": fmean(episode.truncated for episode in played),
+            "ungraded": sum(not episode.graded for episode in played),
+            "tokens": sum(len(episode.prompt) + len(episode.reply) for episode, _ in samples),
+            "max_abs_advantage": max(abs(advantage) for _, advantage in samples),
+        }
+
+
+def _episodes(groups: list[Group]) -> list[Episode]:
+    return [episode for group in groups for episode in group]

@@ -1,0 +1,82 @@
+"""Batches from scripted rewards: the faults and the luck that real engines cannot be made to have."""
+
+import asyncio
+
+import pytest
+
+from slurm_rl.config import load_config
+from slurm_rl.coordinator.batches import Batcher
+from slurm_rl.coordinator.episodes import Episode
+from slurm_rl.coordinator.packing import pack_batch
+from slurm_rl.errors import RunError
+
+DYNAMIC = "algorithm.dynamic_sampling={batch_multiplier: 1.5, max_batches: 2}"
+PENALTY = "algorithm.overlong_penalty={max_length: 2, buffer: 2}"
+
+
+class Script:
+    """Gives the nth group that is drawn the nth rewards. Its replies have 1 and 2 tokens, and the longer is cut off."""
+
+    def __init__(self, rewards):
+        self.rewards = rewards
+
+    async def group(self, task, prompt, samples, temperature, name):
+        number = int(name.removeprefix("train/"))
+        await asyncio.sleep(0.02 / (1 + number))  # later groups finish first
+        return [
+            Episode(prompt, [number] * length, [0.0] * length, 0, length == 2, reward)
+            for length, reward in enumerate(self.rewards[number], 1)
+        ]
+
+
+def batches(rewards, *overrides, count=1, drawn=0):
+    config = load_config("quickstart", ["rollout={prompts_per_step: 2, samples_per_prompt: 2}", *overrides])
+    batcher = Batcher(config, Script(rewards), [(None, [7])] * 4, drawn)  # an epoch has 4 prompts, all alike
+
+    async def together():
+        return await asyncio.gather(*(batcher.next() for _ in range(count)))
+
+    return asyncio.run(together())
+
+
+def groups(batch):
+    return [episode.reply[0] for episode, _ in batch.samples[::2]]
+
+
+def test_D8_equal_prompts_remain_separate_groups():
+    (batch,) = batches([(0, 0), (1, 1)])
+    assert [advantage for _, advantage in batch.samples] == [0, 0, 0, 0]
+
+
+def test_D12_dynamic_sampling_refills_in_prompt_order_across_an_epochs_end():
+    (batch,) = batches([(1, 1), (1, 0), (0, 0), (0, 1), (1, 0), (1, 1)], DYNAMIC)
+    assert (groups(batch), batch.prompts_drawn) == ([1, 3], 6)
+    figures = [batch.metrics[key] for key in ("sampling_rounds", "reward", "kept_reward", "tokens")]
+    assert figures == [2, pytest.approx(7 / 12), 0.5, 10]
+
+
+def test_D12_dynamic_sampling_gives_up_after_exactly_max_batches_and_says_why():
+    with pytest.raises(RunError, match=r"found 1 of the 2 groups .* 2 rounds: 1 others were all right and 4 all wrong"):
+        batches([(1, 1), (1, 0), *[(0, 0)] * 4, (1, 0)], DYNAMIC)
+
+
+def test_a_length_penalty_saves_an_all_wrong_group_only_if_asked():
+    rewards = [(0, 0), (1, 0), (0, 1)]
+    assert groups(*batches(rewards, DYNAMIC, PENALTY)) == [1, 2]
+    (shaped,) = batches(rewards, DYNAMIC, PENALTY, "algorithm.dynamic_sampling.reward=shaped")
+    assert groups(shaped) == [0, 1]
+    assert [advantage for _, advantage in shaped.samples] == [0.5, -0.5, 1.5, -1.5]
+
+
+@pytest.mark.parametrize("overrides", [[], [DYNAMIC]])
+def test_batches_that_overlap_or_follow_a_restart_take_the_same_prompts(overrides):
+    rewards = [(1, 1), (1, 0), (0, 0), *[(0, 1)] * 12]
+    first, second, third = batches(rewards, *overrides, count=3)
+    assert max(groups(first)) < first.prompts_drawn <= min(groups(second))
+    assert batches(rewards, *overrides, count=2, drawn=first.prompts_drawn) == [second, third]
+
+
+def test_a_truncated_reply_is_masked_but_still_shapes_its_groups_baseline():
+    (batch,) = batches([(1, 0), (0, 1)], "algorithm.mask_truncated=true")
+    (((pack,),),) = pack_batch(batch.samples, 4, 1, 100)
+    assert sorted(pack.advantages_T[pack.valid_T].tolist()) == [-1, 1] and len(pack.tokens_T) == 10

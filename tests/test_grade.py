@@ -1,0 +1,84 @@
+"""The verifiers, through `slurm-rl grade`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from jobs import ROOT
+
+POINT = r"\left( 5, \frac{\pi}{3} \right)"
+MATH = [
+    *[(reply, "1,200", 1) for reply in ("It is 1200.", "1200.0")],  # D5
+    *[(reply, "1,200", 0) for reply in ("200", "-1200", "")],
+    (r"\boxed{(5,\pi/3)}", POINT, 1),  # D6
+    (r"\boxed{5}", POINT, 0),
+    (r"\boxed{(\pi/3,5)}", POINT, 0),
+    *[(f"3 and 4 make it.\n{form}", "7", 1) for form in ("Answer: 7", "#### 7", r"\boxed{7}")],  # D7
+    (r"So \boxed{0.75}", r"$\frac{3}{4}$", 1),
+    (r"\boxed{1/6}", r"\(\frac{1}{6}\)", 1),
+    (r"\boxed{(2, 5]}", "(2,5]", 1),
+    (r"\boxed{[2, 5]}", "(2,5]", 0),
+    (r"\boxed{5.4}", r"5.4 \text{ cents}", 1),
+    (r"\boxed{90}", r"90^\circ", 1),
+    (r"\boxed{52_8}", "52_8", 1),
+    (r"\boxed{52_{8}}", "52_8", 1),
+    (r"\boxed{52_9}", "52_8", 0),
+    (r"\boxed{0.0000002}", "0.0000001", 0),
+    (r"\boxed{0.0000001}", "1e-7", 1),
+    (r"\boxed{10^{-7}}", "0.0000001", 1),
+    (r"\boxed{0}", "0.0000001", 0),
+    (r"\boxed{\frac{1}{2^{99}}}", r"\frac{1}{2^{98}}", 0),
+    (r"\boxed{0.333333}", r"\frac{1}{3}", 1),
+    (r"\boxed{\infty}", r"\infty", 1),
+    (r"\boxed{1+2i}", "2i+1", 1),
+    (r"\boxed{10\%}", r"10\%", 1),
+    (r"\boxed{10^{400}}", "10^{400}", 1),
+    (r"\boxed{0}", "0", 1),
+    (r"\boxed{2\sqrt{2}}", r"\sqrt8", 1),
+    ("line\n\ud83d\n7", "7", 1),
+]
+ANSWER_LINE = [
+    ("So.\nAnswer: -7", "-7", 1),
+    ("answer:  $1,200$ dollars.\nDone", "1200", 1),
+    (r"**Answer:** \boxed{35}", "35", 1),
+    (r"Answer: x = \dfrac12", r"\frac{1}{2}", 1),
+    (r"Answer: 90^\circ", "90", 1),
+    ("Answer: 7\nNo.\nAnswer: 8", "7", 0),
+    ("Answer: 1, 2", "12", 0),
+    ("Answer: 7.5", "75", 0),
+    (r"\boxed{7}", "7", 0),
+    ("Answer: 7\n" + "x" * 300, "7", 0),
+    ('End with a line "Answer: <value>".', "7", 0),  # D7: the prompt, quoted
+]
+
+
+def grade(path, *options):
+    return subprocess.run([sys.executable, "-m", "slurm_rl", "grade", path, *options], capture_output=True, text=True)
+
+
+def rewards(result):
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line)["reward"] for line in result.stdout.splitlines()]
+
+
+@pytest.mark.parametrize(("env", "cases"), [("math", MATH), ("answer_line", ANSWER_LINE)])
+def test_the_verifier(tmp_path, env, cases):
+    path = tmp_path / "rows.jsonl"
+    path.write_text("".join(json.dumps({"response": reply, "answer": answer}) + "\n" for reply, answer, _ in cases))
+    ours = rewards(grade(path, "--env", env))
+    assert [case for case, reward in zip(cases, ours, strict=True) if reward != case[2]] == []
+
+
+def test_D4_it_agrees_with_all_of_gsm8ks_labels():
+    path = ROOT.parent / "shared" / "data" / "gsm8k" / "graded.jsonl"
+    if not path.exists():
+        pytest.skip("the graded GSM8K replies are not here")
+    labels = [json.loads(line)["correct"] for line in path.read_text().splitlines()]
+    assert len(labels) == 1200 and rewards(grade(path)) == labels
+
+
+def test_a_bad_row_is_named_before_any_is_graded(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"response": "1", "answer": 1}\n{"reply": "1", "answer": 1}\n')
+    result = grade(tmp_path / "rows.jsonl")
+    assert (result.returncode, result.stdout) == (2, "") and "line 2: has no column 'response'" in result.stderr
