@@ -103,3 +103,9 @@ def test_dapo_learns_with_weights_updated_in_flight(config, run):
     assert steps[-1]["val_pass@32"] > steps[-1]["val_pass@1"] == pytest.approx(steps[-1]["val_reward"])
     assert {row["trained_sequences"] for row in steps} == {128} and max(row["sampling_rounds"] for row in steps) > 1
     assert 0 < max(row["policy_age"] for row in steps) <= 2
+
+
+def test_a_run_whose_sequences_are_all_masked_stops_and_says_so(config, run):
+    result = launch(config, *FP32, *with_fault("skip-sync"), "steps=9", "algorithm.max_logprob_error=1.001")
+    assert result.returncode == 1 and "every sequence of 3 steps was masked" in result.stderr
+    assert metrics(run)[0]["trained_sequences"] == 128 and metrics(run)[-1]["trained_sequences"] == 0

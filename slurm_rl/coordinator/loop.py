@@ -11,9 +11,12 @@ from slurm_rl.config import Config
 from slurm_rl.coordinator.batches import Batch, Batcher
 from slurm_rl.coordinator.engines import Engines
 from slurm_rl.coordinator.validation import Validator
+from slurm_rl.errors import RunError
 from slurm_rl.reporting.reporter import Reporter
 from slurm_rl.rundir.checkpoints import Checkpoints, Progress
 from slurm_rl.rundir.metrics import Row
+
+MAX_IDLE_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Loop:
             self.reporter.report({"step": 0, **await self.validator.validate()})
 
         batches: deque[asyncio.Task[Batch]] = deque()  # of this step, and of up to max_age steps after it
+        last_useful = start
         for step in range(start + 1, config.steps + 1):
             row: Row = {"step": step}
             with _timed(row, "step_s"):
@@ -43,6 +47,13 @@ class Loop:
                 row |= batch.metrics | {"policy_age": step - 1 - batch.version}
                 assert row["policy_age"] <= rollout.max_age
                 row |= await self.engines.train(step, batch.samples)
+                if row["trained_sequences"]:
+                    last_useful = step
+                elif step - last_useful >= MAX_IDLE_STEPS:
+                    raise RunError(
+                        f"every sequence of {MAX_IDLE_STEPS} steps was masked, so nothing is being learnt; look at "
+                        "truncated_fraction, algorithm.mask_truncated and algorithm.max_logprob_error"
+                    )
                 if rollout.weight_update == "drain":
                     with _timed(row, "generate_s"):
                         await asyncio.gather(*batches)

@@ -1,5 +1,6 @@
 """The generator replicas, as the coordinator sees them over HTTP."""
 
+import asyncio
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ class Reply:
 
 
 def open_session(secret: str) -> aiohttp.ClientSession:
-    connector = aiohttp.TCPConnector(limit=0, limit_per_host=2048, keepalive_timeout=600)
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=600)
     return aiohttp.ClientSession(connector=connector, headers={"Authorization": f"Bearer {secret}"})
 
 
@@ -37,12 +38,14 @@ class Replica:
         self.name, self._url, self._session, self._timeout_s = name, url, session, timeout_s
         self.version = -1  # no sync yet
         self.groups = 0  # running now
+        self._slots = asyncio.Semaphore(2048)  # for generating only: a sync must not queue behind that
 
     async def generate(self, prompt: list[int], sampling: Sampling) -> Reply:
         settings = vars(sampling) | {"logprobs": 0, "flat_logprobs": True, "detokenize": False}
-        # With the salt, a new request never starts from a prefix that older weights computed.
-        request = {"token_ids": prompt, "sampling_params": settings, "cache_salt": f"version-{self.version}"}
-        answer = await self._post("inference/v1/generate", request)
+        async with self._slots:
+            # With the salt, a new request never starts from a prefix that older weights computed.
+            request = {"token_ids": prompt, "sampling_params": settings, "cache_salt": f"version-{self.version}"}
+            answer = await self._post("inference/v1/generate", request)
         (choice,) = answer["choices"]
         if choice["finish_reason"] not in ("stop", "length"):
             raise PeerLost(f"{self.name} ended a request early: {choice['finish_reason']}")

@@ -1,6 +1,7 @@
 """DAPO's reward: 1 if the reply's last `Answer:` line holds the task's answer. A box alone earns nothing."""
 
 import re
+from decimal import Decimal
 
 from slurm_rl.config import schema
 from slurm_rl.data.tasks import Task
@@ -11,29 +12,46 @@ _UNITS = (
     "square|ways|integers|dollars|mph|inches|hours|km|units|points|feet|minutes|digits|cents|degrees|cm|gm|pounds|"
     "meters|meals|edges|students|multiples"
 )
-# Applied in order. Minerva's normalisation, which DAPO uses, drops the same kinds of thing.
+_WRAPPER = re.compile(r"\\(?:boxed|text|textbf|mbox|mathrm)\{")
+# Applied in order. Minerva's normalisation, which DAPO uses, drops the same kinds of thing. It also keeps only what
+# follows the last =, which would pay for "x=3 or x=7".
 _REWRITES = [
-    (r"\\(?:boxed|text|textbf|mbox|mathrm|overline)\{((?:[^{}]|\{[^{}]*\})*)\}", r"\1"),
-    (rf"\b(?:an?|the)\s|(?<![a-z\\])(?:{_UNITS})\b|\^\{{?\\circ\}}?|\\[!;, ]|\\?\$|\\[()]|\\l?dots|[\s\"*]", ""),
+    (rf"\b(?:an?|the) (?=[a-z]{{2}})|(?<![a-z\\])(?:{_UNITS})\b", ""),
+    (r"\^\{?\\circ\}?|\\[!;, ()\[\]]|\\?\$|\\l?dots|[\s\"]", ""),
+    (r"^\*+|[*.]+$", ""),
+    (r"^[A-Za-z]=(?=[^=]*$)", ""),
+    (r"\{,\}", ","),
     (r"\\[dt]frac", r"\\frac"),
     (r"\\frac(\w)(\w)", r"\\frac{\1}{\2}"),
     (r"\\sqrt(\w)", r"\\sqrt{\1}"),
-    (r"\.$", ""),
 ]
 
 
-def normalise(answer: str) -> str:
-    answer = answer.rpartition("=")[2].replace("{,}", ",")
+def normalise(answer: str) -> str | Decimal:
+    answer = _unwrap(answer)
     for pattern, replacement in _REWRITES:
         answer = re.sub(pattern, replacement, answer)
-    return answer.replace(",", "") if re.fullmatch(r"-?\d{1,3}(,\d{3})+", answer) else answer
+    is_number = re.fullmatch(r"-?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?", answer)
+    return Decimal(answer.replace(",", "")) if is_number else answer
+
+
+def _unwrap(text: str) -> str:
+    """Without \\boxed{...} and its like, but with what they hold."""
+    kept, wrapped = [], []  # for each open brace, whether it is a wrapper's
+    for piece in re.findall(rf"{_WRAPPER.pattern}|.", text):
+        if piece.endswith("{"):
+            wrapped.append(piece != "{")
+        if not (len(piece) > 1 or (piece == "}" and wrapped and wrapped.pop())):
+            kept.append(piece)
+    return "".join(kept)
 
 
 class AnswerLineEnv:
     def __init__(self, settings: schema.Env, cpus: int) -> None: ...
 
     async def score(self, task: Task, reply: str) -> float:
-        line = re.match(r"(?is).*answer\s*:\s*([^\n]*)", reply[-TAIL:])
-        return float(bool(line and (given := normalise(line[1])) and given == normalise(task.answer)))
+        line = re.match(r"(?is).*answer\**\s*:\s*([^\n]*)", reply[-TAIL:])
+        given = normalise(line[1]) if line else ""
+        return float(given != "" and given == normalise(task.answer))
 
     async def close(self) -> None: ...

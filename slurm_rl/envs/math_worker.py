@@ -30,12 +30,11 @@ def _tiny_and_apart(*values: Any) -> bool:
     """math-verify rounds to six decimals, which makes all small numbers equal."""
     if not all(getattr(value, "is_number", False) for value in values):
         return False
-    try:
-        gold, given = (complex(value.doit()) for value in values)
-    except (TypeError, OverflowError):
+    gold, given = (value.doit().evalf(30) for value in values)
+    if not (gold.is_finite and given.is_finite):
         return False
     size = max(abs(gold), abs(given))
-    return size < 1e-3 and abs(gold - given) > 1e-5 * size
+    return bool(size < 1e-3 and abs(gold - given) > 1e-5 * size)
 
 
 def main() -> None:

@@ -113,9 +113,10 @@ def _check_model(config: Config, model: Path) -> None:
 def _check_data(config: Config, file: TaskFile, model: Path | None) -> None:
     tokenizer, limit = model_folder.load_tokenizer(model) if model else None, config.model.max_seq_len
     needs_template, one_fits = bool(config.data.chat_template) or config.data.system_prompt is not None, False
+    frame = f"{config.data.system_prompt or ''} {config.data.prompt_template or ''} ".replace("{prompt}", "").lstrip()
     for task in file.scan():
         needs_template = needs_template or isinstance(task.prompt, list)
-        one_fits = one_fits or not tokenizer or len(tokenizer.encode(task.text)) < limit
+        one_fits = one_fits or not tokenizer or len(tokenizer.encode(frame + task.text)) < limit
     if not one_fits:
         raise InputError(f"model.max_seq_len = {limit}: no prompt in {file.path} leaves room for a reply; raise it")
     if model and needs_template and not model_folder.has_chat_template(model):
