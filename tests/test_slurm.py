@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -92,15 +93,18 @@ def test_waiting_ends_when_the_loss_of_the_batch_node_strands_the_job(config):
 
 
 def test_a_template_that_disagrees_with_the_config_says_so(config, run, tmp_path):
-    result = by_hand("shared.sbatch", tmp_path, config, *SLURM, "trainer.nodes=2")
-    assert result.returncode == 2 and not run.exists()
-    assert "have [2] nodes" in (tmp_path / f"slurm-{job_of(result.stdout)}.out").read_text()
+    job, output = by_hand("shared.sbatch", tmp_path, config, *SLURM, "trainer.nodes=2")
+    assert "ExitCode=2:0" in ask.ask("scontrol", "show", "job", job) and not run.exists()
+    assert "have [2] nodes" in output
 
 
 def by_hand(template, folder, *arguments):
+    """The job's id and output, once it has ended. `sbatch --wait` would notice that up to 32 s late."""
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    command = ["sbatch", "--wait", ROOT / "sbatch" / template, *arguments]
-    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    command = ["sbatch", ROOT / "sbatch" / template, *arguments]
+    job = job_of(subprocess.check_output(command, cwd=folder, env=env, text=True))
+    until(lambda: time.sleep(1) or not ask.is_live(job), 600)
+    return job, (folder / f"slurm-{job}.out").read_text()
 
 
 @pytest.mark.engines
@@ -138,20 +142,16 @@ def test_a_shared_job_trains_an_untied_model_on_one_node(config, run, models):
 
 @pytest.mark.engines
 def test_W4_the_split_template_trains_a_tied_model_in_two_pipeline_stages(config, run, tmp_path):
-    result = by_hand("split.sbatch", tmp_path, config, *TWO_AND_TWO, "trainer.parallel.pp=2")
-    job = job_of(result.stdout)
-    assert result.returncode == 0, (tmp_path / f"slurm-{job}.out").read_text()
-    until(lambda: not ask.is_live(job), 30)
+    job, output = by_hand("split.sbatch", tmp_path, config, *TWO_AND_TWO, "trainer.parallel.pp=2")
+    assert "finished all 4 steps" in output, output
     assert_trained(run, job, components=2)
 
 
 @pytest.mark.engines
 def test_the_shared_template_trains_with_tensor_parallelism_on_both_sides(config, run, tmp_path):
     overrides = ["trainer.parallel.tp=2", "generator.parallel.tp=2", "launcher.gpus_per_node=2"]
-    result = by_hand("shared.sbatch", tmp_path, config, *TWO_AND_TWO, *overrides)
-    job = job_of(result.stdout)
-    assert result.returncode == 0, (tmp_path / f"slurm-{job}.out").read_text()
-    until(lambda: not ask.is_live(job), 30)
+    job, output = by_hand("shared.sbatch", tmp_path, config, *TWO_AND_TWO, *overrides)
+    assert "finished all 4 steps" in output, output
     assert_trained(run, job, components=1)
 
 
