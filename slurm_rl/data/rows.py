@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from decimal import Decimal
+from io import BufferedReader
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from slurm_rl.config.section import intact
@@ -15,7 +17,7 @@ ANSWER_COLUMNS = ("expected_answer", "answer")
 Row = dict[str, Any]
 
 
-def open_rows(path: Any) -> BinaryIO:
+def open_rows(path: str | Path) -> BufferedReader:
     try:
         return open(path, "rb")
     except OSError as error:

@@ -39,10 +39,7 @@ class TaskFile:
 
     def digest(self) -> str:
         self._file.seek(0)
-        digest = hashlib.sha256()
-        while block := self._file.read(2**20):
-            digest.update(block)
-        return digest.hexdigest()
+        return hashlib.file_digest(self._file, "sha256").hexdigest()
 
     def scan(self) -> Iterator[Task]:
         """Every task in order; raises InputError at the first bad row. Afterwards tasks can be fetched by number."""

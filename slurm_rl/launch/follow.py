@@ -62,18 +62,19 @@ def follow_job(run: RunDir, job: str, steps: int) -> Outcome:
     except KeyboardInterrupt:
         print(f"Job {job} goes on; `scancel {job}` ends it.")
         raise
-    if slurm.is_stranded(job):
+    states = slurm.job_states(job)
+    if slurm.is_stranded(states):
         return Outcome(False, f"job {job} lost its batch node and cannot start; `scontrol requeue {job}` revives it")
     for attempt in run.attempts()[-1:]:
         if attempt.job["job"] == job and attempt.outcome:
             return attempt.outcome
     log = run.slurm_folder / f"{job}.log"
     detail = f": {first_error(log)}\nLog: {log}" if log.exists() else ""
-    return Outcome(False, f"job {job} ended ({', '.join(slurm.job_states(job)) or 'state unknown'}){detail}")
+    return Outcome(False, f"job {job} ended ({', '.join(states) or 'state unknown'}){detail}")
 
 
 def _may_be_live(job: str) -> bool:
     try:
-        return slurm.is_live(job) and not slurm.is_stranded(job)
+        return slurm.can_proceed(job)
     except RunError:  # a busy controller says nothing about the job
         return True

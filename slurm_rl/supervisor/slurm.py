@@ -43,10 +43,15 @@ def is_live(job: str) -> bool:
     return any(state not in _ENDED for state in job_states(job))
 
 
-def is_stranded(job: str) -> bool:
+def is_stranded(states: list[str]) -> bool:
     """After its batch node is lost, Slurm requeues only a heterogeneous job's first component, which never starts."""
-    states = job_states(job)
     return "PENDING" in states and any(state in _ENDED for state in states)
+
+
+def can_proceed(job: str) -> bool:
+    """Live and not stranded, from one question to the controller."""
+    states = job_states(job)
+    return not _ENDED.issuperset(states) and not is_stranded(states)
 
 
 def hostnames(node_list: str) -> list[str]:
