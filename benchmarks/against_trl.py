@@ -80,7 +80,7 @@ def ours(folder: Path, repeats: int, overrides: list[str]) -> dict[str, Any]:
 
 
 def trl(folder: Path, repeats: int, micro_batches: list[int]) -> dict[str, Any]:
-    """Tries each size of micro-batch, and measures the fastest."""
+    """Measures each size of micro-batch, and returns the fastest."""
     os.dup2(2, 1)  # it logs to the standard output
     from datasets import load_dataset
     from transformers import TrainerCallback
@@ -145,15 +145,15 @@ def trl(folder: Path, repeats: int, micro_batches: list[int]) -> dict[str, Any]:
             "generate_s": fmean(generating[-steps:]),
         }
 
-    tried = {}
-    for micro_batch in micro_batches if micro_batches[1:] else []:
-        with contextlib.suppress(torch.OutOfMemoryError):
-            tried[micro_batch] = run(micro_batch, 1)["tokens_per_s"]["mean"]
+    results, tried = [], dict.fromkeys(micro_batches, "out of memory")
+    for micro_batch in micro_batches:
+        with contextlib.suppress(torch.OutOfMemoryError), peak_memory() as memory:
+            results.append(run(micro_batch, repeats) | memory)
+            tried[micro_batch] = results[-1]["tokens_per_s"]
+            print(json.dumps(results[-1]), flush=True)
         gc.collect()
         torch.cuda.empty_cache()
-    with peak_memory() as memory:
-        result = run(max(tried, key=tried.get, default=micro_batches[0]), repeats)
-    return result | memory | {"tried": tried}
+    return max(results, key=lambda one: one["tokens_per_s"]["mean"]) | {"tried": tried}
 
 
 def timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
@@ -175,8 +175,10 @@ def peak_memory() -> Iterator[dict[str, float]]:
             found["peak_memory_gib"] = max(found["peak_memory_gib"], torch.cuda.device_memory_used(0) / 2**30)
 
     threading.Thread(target=watch, daemon=True).start()
-    yield found
-    done.set()
+    try:
+        yield found
+    finally:
+        done.set()
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -16,8 +16,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ ROWS = {  # the shape, its prompts' length, its replies' mean length, and the co
     "tiny": (shapes.TINY, 4, 8, 32),
 }
 Burst = list[tuple[list[int], int]]  # prompts, and their replies' lengths
+Side = Callable[[Burst], tuple[float, int]]
 
 
 def burst(row: str, count: int, seed: int) -> Burst:
@@ -78,21 +79,46 @@ async def ours(url: str, secret: str, bursts: list[Burst]) -> list[tuple[float, 
     return results
 
 
-def bare(model: Path, options: dict[str, Any], bursts: list[Burst]) -> list[tuple[float, int]]:
-    """The same, from vLLM's offline class, with the same seeds and log-probs."""
+def bare(model: Path, options: dict[str, Any], pipe: Connection) -> None:
+    """The same from vLLM's offline class, with the same seeds and log-probs, for each burst that comes by the pipe."""
     os.dup2(2, 1)  # it logs to the standard output
     from vllm import LLM, SamplingParams
 
     engine = LLM(
         str(model), load_format="dummy", skip_tokenizer_init=True, logprobs_mode="processed_logprobs", **options
     )
-    results, lean = [], {"logprobs": 0, "flat_logprobs": True, "detokenize": False}
-    for requests in bursts:
+    lean = {"logprobs": 0, "flat_logprobs": True, "detokenize": False}
+    while requests := pipe.recv():
         began = time.monotonic()
         settings = [SamplingParams(max_tokens=most, seed=at, **lean) for at, (_, most) in enumerate(requests)]
         replies = engine.generate([{"prompt_token_ids": prompt} for prompt, _ in requests], settings, use_tqdm=False)
-        results.append((time.monotonic() - began, sum(len(reply.outputs[0].token_ids) for reply in replies)))
+        pipe.send((time.monotonic() - began, sum(len(reply.outputs[0].token_ids) for reply in replies)))
     engine.llm_engine.engine_core.shutdown()
+
+
+@contextlib.contextmanager
+def bare_engine(model: Path, options: dict[str, Any]) -> Iterator[Side]:
+    def run(requests: Burst) -> tuple[float, int]:
+        pipe.send(requests)
+        return pipe.recv()
+
+    pipe, theirs = multiprocessing.Pipe()
+    (process := multiprocessing.get_context("spawn").Process(target=bare, args=(model, options, theirs))).start()
+    theirs.close()
+    with pipe:
+        yield run
+        pipe.send(None)
+    process.join()
+
+
+def measure(sides: dict[str, Side], row: str, counts: list[int]) -> dict[str, list[dict[str, float]]]:
+    """The sides take turns."""
+    results: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
+    for seed, count in enumerate(counts):
+        for name, run in sides.items():
+            seconds, tokens = run(burst(row, count, 2 + seed))
+            figures = {"requests": count, "seconds": seconds, "generated": tokens}
+            results[name].append(figures | {"gpu_us_a_token": seconds / (tokens + count * ROWS[row][1]) * 1e6})
     return results
 
 
@@ -101,30 +127,26 @@ def main() -> None:
     parser.add_argument("row", choices=ROWS)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--requests", type=int, nargs="*", default=[128, 512], help="in each burst")
+    parser.add_argument("--cache-gib", type=float, default=30, help="of each side; 512 requests of llama-8b need 27")
     parser.add_argument("--bare", action="store_true")
     given = parser.parse_intermixed_args()
-    shape, prompt, _, context = ROWS[given.row]
-    bursts = [[(start, 8) for start, _ in burst(given.row, 64, -1)]]  # warms up
-    bursts += [burst(given.row, count, 2 + seed) for seed, count in enumerate(given.requests)]
-    options = {"gpu_memory_utilization": 0.85, "max_num_batched_tokens": 8192, "max_num_seqs": 1024}
+    shape, _, _, context = ROWS[given.row]
+    options = {"kv_cache_memory_bytes": int(given.cache_gib * 2**30), "gpu_memory_utilization": 0.1}
+    options |= {"max_num_batched_tokens": 8192, "max_num_seqs": 1024}
     if given.row == "tiny":
         options = {"enforce_eager": True, "kv_cache_memory_bytes": 2**28, "enable_chunked_prefill": False}
-    with tempfile.TemporaryDirectory() as folder:
-        model = shapes.save_hollow(Path(folder, "model"), shape)
-        overrides = [f"model.max_seq_len={context}", f"generator.vllm={json.dumps(options)}", *given.overrides]
-        with replica_of(Path(folder), overrides) as address:
-            sides = {"ours": asyncio.run(ours(*address, bursts))}
+    with contextlib.ExitStack() as exits:
+        folder, sides = Path(exits.enter_context(tempfile.TemporaryDirectory())), dict[str, Side]()
+        model = shapes.save_hollow(folder / "model", shape)
         if given.bare:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                sides["bare"] = process.submit(bare, model, options | {"max_model_len": context}, bursts).result()
-    result: dict[str, Any] = {"row": given.row, "layers": shape.num_hidden_layers, "overrides": given.overrides}
-    for side, runs in sides.items():
-        result[side] = [
-            {"requests": count, "seconds": seconds, "generated": tokens}
-            | {"gpu_us_a_token": seconds / (tokens + count * prompt) * 1e6}
-            for count, (seconds, tokens) in zip(given.requests, runs[1:], strict=True)
-        ]
-    print(json.dumps(result))
+            sides["bare"] = exits.enter_context(bare_engine(model, options | {"max_model_len": context}))
+        overrides = [f"model.max_seq_len={context}", f"generator.vllm={json.dumps(options)}", *given.overrides]
+        address = exits.enter_context(replica_of(folder, overrides))
+        sides["ours"] = lambda requests: asyncio.run(ours(*address, [requests]))[0]
+        for run in sides.values():  # warms up
+            run([(start, 24) for start, _ in burst(given.row, 64, -1)])
+        result = {"row": given.row, "layers": shape.num_hidden_layers, "overrides": given.overrides}
+        print(json.dumps(result | measure(sides, given.row, given.requests)), flush=True)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,7 @@ FEATURES = {
     "llama-offload": "trainer.offload_optimizer=true",
     "llama-colocated": f"placement=colocated generator.vllm.kv_cache_memory_bytes={2**33}",
     "llama-fp8": "generator.precision=fp8",
+    "llama-fp8-cache": "generator.precision=fp8 generator.vllm.kv_cache_dtype=fp8",
     "qwen2-lora": "trainer.lora.rank=8 trainer.lr=3e-3",
     "qwen3-tp": "trainer.gpus_per_node=2 trainer.parallel.tp=2",
     "qwen3_moe-ep": "trainer.gpus_per_node=2 trainer.parallel.ep=2",
@@ -92,3 +93,45 @@ def test_a_replica_spreads_its_experts_over_two_nodes(tmp_path, monkeypatch, ep,
             gaps = (tiny.reply_logprobs(model, PROMPT, reply.tokens) - torch.tensor(reply.logprobs)).abs()
             print(f"median gap {gaps.median():.4f}")
             assert gaps.median() < (0.1 if precision == "fp8" else 0.02)
+
+
+on_hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs an H100 or H200"
+)
+
+
+@on_hopper
+@pytest.mark.parametrize(("size", "ratio"), [(64, 4), (128, 4), (128, 7), (192, 1), (256, 8)])
+def test_flash_attention_4_is_as_close_to_fp32_as_torchs_kernel(size, ratio):
+    from slurm_rl.trainer import flash
+
+    def plain(q, k, v, _bounds, scale):
+        k, v = (one.float().repeat_interleave(ratio, 1).split(keys) for one in (k, v))
+        outputs = []
+        for q_QHD, k_KHD, v_KHD in zip(q.float().split(queries), k, v, strict=True):
+            scores = torch.einsum("qhd,khd->hqk", q_QHD, k_KHD) * scale
+            seen = torch.ones_like(scores[0], dtype=torch.bool).tril(len(k_KHD) - len(q_QHD))
+            outputs.append(torch.einsum("hqk,khd->qhd", scores.where(seen, -torch.inf).softmax(-1), v_KHD))
+        return torch.cat(outputs)
+
+    def results(kernel):
+        output = kernel(q, *kv.chunk(2, dim=1), (*starts, max(queries), max(keys)), 0.11).float()
+        return [output, *(one.float() for one in torch.autograd.grad(output, [q, kv], grad))]
+
+    assert flash.fastest(size, ratio) is flash.version_4
+    torch.manual_seed(0)
+    for queries, keys in ([2], [2]), ([3000], [3000]), ([700, 1, 64, 129, 5, 1500], [700, 128, 191, 256, 5, 1627]):
+        starts = (torch.tensor([0, *one], device="cuda").cumsum(0).int() for one in (queries, keys))
+        starts, shapes = list(starts), [(sum(queries), 2 * ratio, size), (sum(keys), 4, size)]
+        q, kv = (torch.randn(one, device="cuda", dtype=torch.bfloat16, requires_grad=True) for one in shapes)
+        grad = torch.randn_like(q).float()
+        for exact, old, new in zip(*map(results, (plain, flash.version_2, flash.version_4)), strict=True):
+            assert (new - exact).norm() <= 2 * (old - exact).norm() + 1e-3 * exact.norm() < 0.03 * exact.norm()
+
+
+@on_hopper
+def test_a_kernel_whose_gradient_is_wrong_is_not_taken(monkeypatch, caplog):
+    from slurm_rl.trainer import flash
+
+    monkeypatch.setattr(flash, "version_4", lambda q, k, v, *more: flash.version_2(q, k.detach(), v, *more))
+    assert flash.fastest.__wrapped__(64, 2) is flash.version_2 and "failed its trial" in caplog.text

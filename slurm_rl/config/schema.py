@@ -140,6 +140,7 @@ class Trainer(Section):
     recompute_activations: bool = False
     offload_optimizer: bool = False
     transformer_engine: bool = False
+    attention: Literal["auto", "torch"] = "auto"
     router: Router = Router()
     lora: Lora | None = None
     lr: NonNegativeFloat = 1e-6

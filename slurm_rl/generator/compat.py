@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import set_current_vllm_config
@@ -22,12 +21,12 @@ from vllm.model_executor.models.registry import ModelRegistry
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.outputs import LogprobsLists
 
 from slurm_rl.config.placement import vllm_share
+from slurm_rl.generator.scheduler import WHOLE_REPLY as WHOLE_REPLY
+from slurm_rl.generator.scheduler import ShortCuts
 
 DEVICE = "cpu" if current_platform.is_cpu() else "cuda"
-WHOLE_REPLY = "slurm-rl-"  # begins the id of a request that is not streamed
 
 run_server_worker = api_server.run_server_worker
 # The module moved after 0.26, which still imports its functions into api_server.
@@ -91,36 +90,14 @@ def meet_through_files() -> None:
 
 
 def hold_tokens_until_the_end() -> None:
-    """The engine hands every token of every request to the server's process, which takes longer than a small model's
-    step. This sends those of a WHOLE_REPLY together. It too has to run in the engine's process."""
-    update, held = Scheduler.update_from_output, dict[str, list[Any]]()
+    """Gives vLLM's scheduler our short cuts. It too has to run in the engine's process."""
+    start = Scheduler.__init__
 
-    def joined(output: Any) -> Any:
-        parts = [*held.pop(output.request_id, []), output]
-        output.new_token_ids = [token for part in parts for token in part.new_token_ids]
-        if logprobs := [part.new_logprobs[:3] for part in parts if part.new_logprobs]:
-            output.new_logprobs = LogprobsLists(*map(np.concatenate, zip(*logprobs, strict=True)))
-        if experts := [part.routed_experts for part in parts if part.routed_experts is not None]:
-            output.routed_experts = np.concatenate(experts)
-        return output
+    def start_with_short_cuts(scheduler: Any, *arguments: Any, **named: Any) -> None:
+        start(scheduler, *arguments, **named)
+        ShortCuts(scheduler)
 
-    def update_and_hold(scheduler: Any, scheduled: Any, *arguments: Any, **named: Any) -> Any:
-        by_client = update(scheduler, scheduled, *arguments, **named)
-        for outputs in by_client.values():
-            due = []
-            for one in outputs.outputs:
-                if not one.request_id.startswith(WHOLE_REPLY):
-                    due.append(one)
-                elif one.finish_reason is not None or one.events or one.prefill_stats:  # the last two are for its log
-                    due.append(joined(one))
-                else:
-                    held.setdefault(one.request_id, []).append(one)
-            outputs.outputs = due
-        for request_id in scheduled.finished_req_ids:  # some were aborted
-            held.pop(request_id, None)
-        return by_client
-
-    Scheduler.update_from_output = update_and_hold
+    Scheduler.__init__ = start_with_short_cuts
 
 
 def meet_at(arguments: Any, address: tuple[str, int]) -> None:

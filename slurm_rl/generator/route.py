@@ -17,8 +17,8 @@ from starlette.responses import Response
 from vllm.inputs.engine import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from slurm_rl.generator.compat import WHOLE_REPLY
 from slurm_rl.generator.guard import Guard
+from slurm_rl.generator.scheduler import WHOLE_REPLY
 
 
 class Front(Guard):

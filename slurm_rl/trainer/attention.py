@@ -1,22 +1,25 @@
 """RoPE and causal attention within each sequence of a pack. Megatron's own refuses packs without Transformer Engine."""
 
 import math
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from slurm_rl.trainer.compat import VARLEN_GROUPED_QUERIES
+from slurm_rl.trainer import flash
 from slurm_rl.trainer.kernels import fused
 from slurm_rl.trainer.packing import Packing
 
 
 class PackedAttention(torch.nn.Module):
-    def __init__(self, config: Any, softmax_scale: float | None = None, **_: Any) -> None:
+    def __init__(self, config: Any, softmax_scale: float | None = None, *, tuned: bool = True, **_: Any) -> None:
         super().__init__()
         self.scale, self._cp, self._latent = softmax_scale, config.context_parallel_size, config.multi_latent_attention
+        ranks = config.tensor_model_parallel_size * self._cp
+        queries_a_key = config.num_attention_heads // math.lcm(config.num_query_groups, ranks)
+        size = config.qk_head_dim + config.qk_pos_emb_head_dim if self._latent else config.kv_channels
+        self._kernel = flash.fastest(size, max(queries_a_key, 1)) if tuned and config.bf16 else flash.version_2
 
     def forward(self, q_RHD: Tensor, k_RHD: Tensor, v_RHD: Tensor, mask: None, **others: Any) -> Tensor:
         packing: Packing = others["packed_seq_params"]
@@ -30,8 +33,7 @@ class PackedAttention(torch.nn.Module):
         """A sequence's queries are those of its last keys."""
         if q_UHD.is_cuda and q_UHD.dtype == torch.bfloat16:
             bounds = packing.cu_seqlens_q, packing.cu_seqlens_kv, packing.max_seqlen_q, packing.max_seqlen_kv
-            options = {"scale": self.scale, "window_size": (-1, 0), **VARLEN_GROUPED_QUERIES}
-            return cast(Tensor, varlen_attn(q_UHD, k_PHD, v_PHD, *bounds, **options))
+            return self._kernel(q_UHD, k_PHD, v_PHD, bounds, self.scale)
         keys, values = (x_PHD.transpose(0, 1)[None].split(packing.lengths, dim=2) for x_PHD in (k_PHD, v_PHD))
         outputs = []
         for q, k, v in zip(q_UHD.transpose(0, 1)[None].split(packing.own_lengths, dim=2), keys, values, strict=True):

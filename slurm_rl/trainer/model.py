@@ -59,6 +59,7 @@ class _Parts(LocalSpecProvider):
         super().__init__()
         self._column, self._row = super().column_parallel_linear(), super().row_parallel_linear()
         self._experts = SequentialMLP if settings.lora or settings.transformer_engine else Experts
+        self._attention = partial(PackedAttention, tuned=settings.attention == "auto")
         if settings.transformer_engine:
             from megatron.core.extensions.transformer_engine import TEColumnParallelLinear, TERowParallelLinear
 
@@ -82,7 +83,7 @@ class _Parts(LocalSpecProvider):
         sparse = spec.experts and config.moe_layer_freq[number]
         own.mlp = get_mlp_module_spec_for_backend(self, spec.experts if sparse else None)
         own.input_layernorm = own.pre_mlp_layernorm = Norm
-        attention.core_attention, attention.linear_proj = PackedAttention, self._row
+        attention.core_attention, attention.linear_proj = self._attention, self._row
         if number in spec.recurrent:
             own.self_attention = ModuleSpec(DeltaNet, {"column": self._column, "row": self._row})
         elif config.multi_latent_attention:

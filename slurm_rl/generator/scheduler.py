@@ -1,0 +1,149 @@
+"""Short cuts through vLLM's scheduler for replies that are not streamed. They schedule and return what it would.
+
+Its Python takes about 40 µs for each token, so with hundreds of requests the GPU waits for it. Yet for most tokens
+there is nothing to decide: the request has room in its last block, and the token does not end it. These have to be
+installed in the engine's process. Written against 0.26 and 0.32.
+"""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.outputs import LogprobsLists
+from vllm.v1.request import RequestStatus
+
+WHOLE_REPLY = "slurm-rl-"  # begins the id of a request that is not streamed
+
+
+@dataclass(slots=True)
+class _Held:
+    """What a request has generated since the server's process last heard of it."""
+
+    request: Any
+    end: int  # the length at which it is cut off
+    stops: set[int]
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
+    experts: list[np.ndarray] = field(default_factory=list)
+
+    def add(self, output: Any) -> None:
+        self.tokens += output.new_token_ids
+        if output.new_logprobs:
+            self.logprobs += output.new_logprobs.logprobs[:, 0].tolist()
+            self.ranks += output.new_logprobs.sampled_token_ranks.tolist()
+        if output.routed_experts is not None:
+            self.experts.append(output.routed_experts)
+
+    def put_into(self, output: Any) -> Any:
+        output.new_token_ids = self.tokens
+        if self.logprobs:
+            columns = np.array(self.tokens)[:, None], np.array(self.logprobs, np.float32)[:, None]
+            output.new_logprobs = LogprobsLists(*columns, np.array(self.ranks))
+        if self.experts:
+            output.routed_experts = np.concatenate(self.experts)
+        return output
+
+
+class ShortCuts:
+    def __init__(self, scheduler: Any) -> None:
+        config = scheduler.vllm_config
+        self._scheduler, self._update, self._schedule = scheduler, scheduler.update_from_output, scheduler.schedule
+        scheduler.update_from_output, scheduler.schedule = self.update_from_output, self.schedule
+        self._ahead = int(bool(config.scheduler_config.async_scheduling))  # steps scheduled before their input exists
+        self._plain = not (  # each of these has more to do for a token
+            scheduler.use_pp
+            or scheduler.has_mamba_layers
+            or scheduler.connector
+            or config.speculative_config
+            or getattr(config, "aux_output_config", config.model_config).enable_return_routed_experts
+            or len(scheduler.kv_cache_config.kv_cache_groups) != 1
+        )
+        self._held: dict[str, _Held] = {}  # from a request's first token on
+        self._before: dict[str, int] = {}  # the requests of the last step
+
+    def schedule(self, *arguments: Any, **named: Any) -> Any:
+        """Unless requests compete, vLLM sees only those that need a new block or are about to end."""
+        scheduler = self._scheduler
+        running, easy, others = scheduler.running, [], []
+        if self._uncontested():
+            for request in running:
+                held, position = self._held.get(request.request_id), request.num_computed_tokens
+                roomy = held and position % scheduler.block_size and position + 1 < held.end
+                (easy if roomy and request.request_id in self._before else others).append(request)
+        if easy:
+            scheduler.running = others
+        step = self._schedule(*arguments, **named)
+        if easy:
+            assert not (step.preempted_req_ids or step.scheduled_new_reqs)
+            scheduler.running = running
+            self._add_a_token_each(step, easy)
+        self._before = step.num_scheduled_tokens
+        return step
+
+    def update_from_output(self, step: Any, output: Any) -> Any:
+        """vLLM sees a reply's first and last tokens, and the server's process gets those between with the last."""
+        if self._plain and output.logprobs is not None:
+            step = copy.copy(step)
+            step.num_scheduled_tokens = self._take_middle_tokens(step.num_scheduled_tokens, output)
+        by_client = self._update(step, output)
+        for outputs in by_client.values():
+            outputs.outputs = [due for one in outputs.outputs if (due := self._hold(one))]
+        for request_id in step.finished_req_ids:  # some were aborted
+            self._held.pop(request_id, None)
+        return by_client
+
+    def _uncontested(self) -> bool:
+        scheduler = self._scheduler
+        return (
+            self._plain
+            and scheduler.pause_state == PauseState.UNPAUSED
+            and not scheduler.get_request_counts()[1]  # waiting
+            and not any(request.is_prefill_chunk for request in scheduler.running)
+            and len(scheduler.running) <= scheduler.max_num_scheduled_tokens
+            and len(scheduler.running) <= scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        )
+
+    def _add_a_token_each(self, step: Any, requests: list[Any]) -> None:
+        cached, ids = step.scheduled_cached_reqs, [request.request_id for request in requests]
+        cached.req_ids += ids
+        cached.new_block_ids += [None] * len(ids)
+        cached.num_computed_tokens += [request.num_computed_tokens for request in requests]
+        cached.num_output_tokens += [one.num_computed_tokens + 1 - one.num_prompt_tokens for one in requests]
+        step.num_scheduled_tokens |= dict.fromkeys(ids, 1)
+        step.total_num_scheduled_tokens += len(ids)
+        if not self._scheduler.use_v2_model_runner:
+            self._scheduler.prev_step_scheduled_req_ids.update(ids)
+        for request in requests:
+            request.num_computed_tokens += 1
+            request.num_in_flight_tokens += 1
+            request.num_output_placeholders += self._ahead
+
+    def _take_middle_tokens(self, scheduled: dict[str, int], output: Any) -> dict[str, int]:
+        """Returns what is left for vLLM."""
+        left, logprobs, ranks = dict(scheduled), output.logprobs.logprobs[:, 0], output.logprobs.sampled_token_ranks
+        rows = zip(output.req_ids, output.sampled_token_ids, logprobs.tolist(), ranks.tolist(), strict=True)
+        for request_id, tokens, logprob, rank in rows:
+            if (held := self._held.get(request_id)) and tokens and (token := tokens[0]) not in held.stops:
+                request = held.request
+                if request.status is RequestStatus.RUNNING and request.num_tokens + 1 < held.end:
+                    request.append_output_token_ids(token)
+                    request.num_in_flight_tokens -= left.pop(request_id)
+                    request.num_output_placeholders -= self._ahead
+                    held.tokens.append(token)
+                    held.logprobs.append(logprob)
+                    held.ranks.append(rank)
+        return left
+
+    def _hold(self, output: Any) -> Any:
+        """Returns what has to be sent now. The first token is, for the server's statistics."""
+        if held := self._held.get(output.request_id):
+            held.add(output)
+            return None if output.finish_reason is None else self._held.pop(output.request_id).put_into(output)
+        if output.request_id.startswith(WHOLE_REPLY) and output.finish_reason is None:
+            request = self._scheduler.requests[output.request_id]
+            end = min(request.num_prompt_tokens + request.max_tokens, self._scheduler.max_model_len)
+            self._held[output.request_id] = _Held(request, end, request.sampling_params.all_stop_token_ids)
+        return output
