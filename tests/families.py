@@ -59,6 +59,9 @@ SETTINGS = {
     "qwen3_5": DELTA_NET,
     "qwen3_5_moe": DELTA_NET | EXPERTS | dict(shared_expert_intermediate_size=256),
 }
+# Large enough that the trainer multiplies in FP8 when asked to, also with `tp` of 2.
+WIDE = dict(hidden_size=512, intermediate_size=1024, num_attention_heads=8, num_key_value_heads=4, head_dim=128)
+WIDE |= dict(initializer_range=0.025)
 SPARSE = ["qwen3_moe", "deepseek_v3", "qwen3_5_moe"]
 
 

@@ -35,7 +35,6 @@ MISTAKES = {
     "trainer.micro_batch_tokens=16": "at least model.max_seq_len",
     "trainer.parallel.tp=2": "change it, trainer.nodes or trainer.gpus_per_node",
     "trainer.nodes=2": "use --launcher slurm",
-    "trainer.precision=fp8": "set trainer.transformer_engine: true",
     "algorithm.loss=gspo": "algorithm.reduction: sequence; set that",
     "generator.vllm.tensor_parallel_size=2": "set generator.parallel.tp",
     "placement=colocated rollout.max_age=1 algorithm.mismatch=plain": "set it to 0, or placement: split",

@@ -56,7 +56,6 @@ def test_a_mistake_names_the_file_that_made_it_with_key_value_and_remedy(tmp_pat
         ("trainer.parallel.tp=3", "tp x cp x pp = 3 must divide the trainer's 8 GPUs"),
         ("trainer.parallel.ep=4 trainer.parallel.pp=4", "ep x pp = 16 must divide the trainer's 8 GPUs"),
         ("trainer.parallel.vpp=2", "trainer.parallel.vpp = 2: has no effect without a pipeline"),
-        ("trainer.precision=fp8", "needs Transformer Engine"),
         ("trainer.lora.rank=8 trainer.router.frozen=false", "has no effect with trainer.lora"),
         ("trainer.lora.rank=8 trainer.transformer_engine=true", "does not go with trainer.transformer_engine"),
         ("trainer.megatron.moe_aux_loss_coeff=0.1", "tokens are routed as the model does it"),

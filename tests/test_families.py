@@ -86,7 +86,7 @@ def logprobs(model, before_each=lambda index: None):
 @functools.cache
 def expected(family, variant=""):
     """After one update."""
-    model, now = families.model(family), []
+    model, now = families.model(family, **families.WIDE if variant == "wide" else {}), []
 
     def force(gate, inputs, outputs, layer):
         chosen = torch.cat([torch.tensor(ROUTES[now[-1]][:, layer]), outputs[2][-1:]])
@@ -112,6 +112,7 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("families")
     for family in ALL:
         families.save(root / family, family)
+    families.save(root / "wide", "llama", **families.WIDE)
     torch.save(families.store_in_fp8(families.save(root / "fp8", "deepseek_v3")), root / "meant")
 
     def case(family, steps=1, load=None, rests=False, samples=SAMPLES, kl_coef=0.0, **changes):
@@ -131,6 +132,8 @@ def root(tmp_path_factory):
     for family in "llama", "qwen3_5":
         plan["one"][f"bf16 {family}"] = case(family, precision="bf16")
     plan["one"]["bf16 qwen3_moe"] = case("qwen3_moe", samples=replayed, router=router, precision="bf16")
+    plan["one"]["bf16 wide"], plan["one"]["fp8 wide"] = (case("wide", precision=one) for one in ("bf16", "fp8"))
+    plan["tp"]["fp8 wide"] = case("wide", precision="fp8", recompute_activations=True)
     plan["one"]["first lora"] = case("qwen3_moe", lora=LORA)
     for precision in "fp32", "bf16":
         plan["ep"][precision] = case("qwen3_moe", 2, precision=precision, kl_coef=0.1)
@@ -244,6 +247,21 @@ def test_gradients_in_bf16_are_those_of_transformers_but_for_rounding(root, resu
     errors = {name: ((one - theirs[name]).norm() / theirs[name].norm()).item() for name, one in ours.items()}
     print(f"{family}: median {np.median(list(errors.values())):.4f}, at most {max(errors.values()):.4f}")
     assert np.median(list(errors.values())) < 0.05 and max(errors.values()) < 0.2
+
+
+@pytest.mark.parametrize("layout", ["one", "tp"])
+def test_gradients_in_fp8_are_those_of_transformers_but_for_coarser_rounding(root, results, layout):
+    """An E4M3 number is off by 3% on average, so a product by 4%, and a gradient passes through many."""
+    results("one", "bf16 wide"), results(layout, "fp8 wide")
+    spec, theirs = load_spec(root / "wide"), expected("llama", "wide").gradients
+    fine, coarse = (gradients(root / one, spec, spec.weights) for one in ("one/bf16 wide", f"{layout}/fp8 wide"))
+    fine, errors = (
+        [((ours[name] - one).norm() / one.norm()).item() for name, one in theirs.items()] for ours in (fine, coarse)
+    )
+    print(f"{layout}: median {np.median(errors):.4f}, at most {max(errors):.4f}; in BF16 {np.median(fine):.4f}")
+    assert 2 * np.median(fine) < np.median(errors) < 0.2 and max(errors) < 0.3
+    for name, one in theirs.items():  # rounding has no direction: a part that was lost or counted twice would show
+        assert (coarse[name] * one).sum() / one.square().sum() == pytest.approx(1, abs=0.06), name
 
 
 @pytest.mark.parametrize("layout", ["one", "all dense"])

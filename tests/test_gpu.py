@@ -53,6 +53,7 @@ FEATURES = {
     "llama-colocated": f"placement=colocated generator.vllm.kv_cache_memory_bytes={2**33}",
     "llama-fp8": "generator.precision=fp8",
     "llama-fp8-cache": "generator.precision=fp8 generator.vllm.kv_cache_dtype=fp8",
+    "llama-wide-fp8": "generator.precision=fp8 trainer.precision=fp8 trainer.lr=2e-4",
     "qwen2-lora": "trainer.lora.rank=8 trainer.lr=3e-3",
     "qwen3-tp": "trainer.gpus_per_node=2 trainer.parallel.tp=2",
     "qwen3_moe-ep": "trainer.gpus_per_node=2 trainer.parallel.ep=2",
@@ -67,7 +68,7 @@ FEATURES = {
 
 @pytest.mark.parametrize("case", FEATURES)
 def test_a_family_trains_in_step_with_its_replica(config, run, tmp_path, case):
-    model = families.save(tmp_path / "model", case.split("-")[0])
+    model = families.save(tmp_path / "model", case.split("-")[0], **families.WIDE if "wide" in case else {})
     overrides = [f"model.name={model}", "steps=5", "rollout.max_new_tokens=12", "trainer.micro_batch_tokens=4096"]
     overrides += [f"generator.vllm={GRAPHS}", "weights.bucket_mb=1", "recovery.retries=0", "timeouts.step_s=600"]
     overrides += ["generator.vllm.gdn_prefill_backend=triton"] * (not importlib.util.find_spec("flashinfer"))
@@ -135,3 +136,21 @@ def test_a_kernel_whose_gradient_is_wrong_is_not_taken(monkeypatch, caplog):
 
     monkeypatch.setattr(flash, "version_4", lambda q, k, v, *more: flash.version_2(q, k.detach(), v, *more))
     assert flash.fastest.__wrapped__(64, 2) is flash.version_2 and "failed its trial" in caplog.text
+
+
+@on_hopper
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_product_in_fp8_is_the_exact_one_of_its_rounded_factors(transposed):
+    from slurm_rl.trainer import fp8
+
+    torch.manual_seed(0)
+    weight = torch.randn(1536, 1024) * 4 ** torch.randn(12, 8).repeat_interleave(128, 0).repeat_interleave(128, 1)
+    weight, blocks = weight.bfloat16(), fp8._transposed_blocks if transposed else fp8._blocks
+    for rows in 16, 1008:
+        x = torch.randn(rows, weight.shape[not transposed] // 128, 128)
+        x = (1e-9 * x * 4 ** torch.randn(*x.shape[:2], 1)).flatten(1).bfloat16()
+        x[3] = 0
+        ours = fp8._product(x.cuda(), *blocks(weight.cuda())).float().cpu()
+        with torch.compiler.set_stance("force_eager"):
+            exact = fp8._product(x, *blocks(weight)).float()
+        assert ((ours - exact).norm(dim=1) <= 0.02 * exact.norm(dim=1)).all()

@@ -145,6 +145,20 @@ def test_a_dry_run_warns_of_memory_without_the_hub(capsys):
     assert capsys.readouterr().err.count("warning: trainer.parallel: a trainer GPU would need") == 1
 
 
+@pytest.mark.parametrize(
+    ("override", "status", "said"),
+    [
+        ("launcher.gpu_type=gb200", 2, "set trainer.transformer_engine: true; do that, or use bf16"),
+        ("launcher.gpu_type=a100", 0, "see for yourself that the trainer gets one"),
+        ("launcher.gpu_type=h200", 0, None),
+    ],
+)
+def test_training_in_fp8_is_refused_on_a_card_that_is_known_to_lack_the_kernel(capsys, override, status, said):
+    assert main(["launch", "grpo-llama-h100", "--dry-run", "trainer.precision=fp8", override]) == status
+    error = capsys.readouterr().err
+    assert said in error if said else "fp8" not in error
+
+
 def test_check_refuses_what_is_certain_and_warns_of_what_is_likely():
     spec, h100 = SPECS["Llama-3.1-8B"], "launcher.gpu_type=h100 "
     (warning,) = memory.check_memory(llama(h100 + "trainer.micro_batch_tokens=8192"), spec)

@@ -180,8 +180,10 @@ def miniature(recipe, model, digits):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_miniature_trains_two_steps_and_meets_the_recipes_criteria(name, config, run, tmp_path):
     recipe = load_config(RECIPES[name])
-    if "fp8" in name and not (torch.cuda.is_available() and importlib.util.find_spec("transformer_engine")):
-        pytest.skip("needs a GPU and Transformer Engine")
+    if "fp8" in name and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if recipe.trainer.transformer_engine and not importlib.util.find_spec("transformer_engine"):
+        pytest.skip("needs Transformer Engine")
     model = families.save(tmp_path / "model", MODELS[model_of(recipe)][0])
     if "deepseek" in name:
         families.store_in_fp8(model)

@@ -209,8 +209,6 @@ def _layout(config: Config) -> Problems:
         yield "trainer.router.replay", "vLLM reports no experts from a pipeline; set generator.parallel.pp to 1"
     if config.generator.precision == "fp8" and config.generator.vllm.get("load_format", "dummy") != "dummy":
         yield "generator.vllm.load_format", "has no effect in FP8, where all weights come from the trainer; remove it"
-    if config.trainer.precision == "fp8" and not config.trainer.transformer_engine:
-        yield "trainer.precision", "needs Transformer Engine; set trainer.transformer_engine: true"
     if config.trainer.lora and config.trainer.transformer_engine:
         yield "trainer.lora", "does not go with trainer.transformer_engine; remove one of them"
     if config.placement == "colocated":

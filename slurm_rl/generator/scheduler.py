@@ -67,7 +67,7 @@ class ShortCuts:
     def schedule(self, *arguments: Any, **named: Any) -> Any:
         """Unless requests compete, vLLM sees only those that need a new block or are about to end."""
         scheduler = self._scheduler
-        running, easy, others = scheduler.running, [], []
+        running, easy, others = scheduler.running, list[Any](), list[Any]()
         if self._uncontested():
             for request in running:
                 held, position = self._held.get(request.request_id), request.num_computed_tokens

@@ -13,13 +13,15 @@ from slurm_rl.trainer.packing import Packing
 
 
 class PackedAttention(torch.nn.Module):
-    def __init__(self, config: Any, softmax_scale: float | None = None, *, tuned: bool = True, **_: Any) -> None:
+    _tuned = True
+
+    def __init__(self, config: Any, softmax_scale: float | None = None, **_: Any) -> None:
         super().__init__()
         self.scale, self._cp, self._latent = softmax_scale, config.context_parallel_size, config.multi_latent_attention
         ranks = config.tensor_model_parallel_size * self._cp
         queries_a_key = config.num_attention_heads // math.lcm(config.num_query_groups, ranks)
         size = config.qk_head_dim + config.qk_pos_emb_head_dim if self._latent else config.kv_channels
-        self._kernel = flash.fastest(size, max(queries_a_key, 1)) if tuned and config.bf16 else flash.version_2
+        self._kernel = flash.fastest(size, max(queries_a_key, 1)) if self._tuned and config.bf16 else flash.version_2
 
     def forward(self, q_RHD: Tensor, k_RHD: Tensor, v_RHD: Tensor, mask: None, **others: Any) -> Tensor:
         packing: Packing = others["packed_seq_params"]
@@ -41,6 +43,10 @@ class PackedAttention(torch.nn.Module):
             seen = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(shared) if shared else None
             outputs.append(attend(q, k, v, seen, is_causal=not shared, scale=self.scale, enable_gqa=True))
         return torch.cat(outputs, dim=2)[0].transpose(0, 1).contiguous()
+
+
+class TorchAttention(PackedAttention):
+    _tuned = False
 
 
 @fused

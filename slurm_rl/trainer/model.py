@@ -18,7 +18,8 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from slurm_rl.config.schema import Trainer
 from slurm_rl.errors import InputError
 from slurm_rl.models.spec import ModelSpec
-from slurm_rl.trainer.attention import PackedAttention
+from slurm_rl.trainer import fp8
+from slurm_rl.trainer.attention import PackedAttention, TorchAttention
 from slurm_rl.trainer.delta_net import DeltaNet
 from slurm_rl.trainer.experts import Experts
 from slurm_rl.trainer.layers import Norm, WholeLinear
@@ -59,11 +60,13 @@ class _Parts(LocalSpecProvider):
         super().__init__()
         self._column, self._row = super().column_parallel_linear(), super().row_parallel_linear()
         self._experts = SequentialMLP if settings.lora or settings.transformer_engine else Experts
-        self._attention = partial(PackedAttention, tuned=settings.attention == "auto")
+        self._attention = PackedAttention if settings.attention == "auto" else TorchAttention
         if settings.transformer_engine:
             from megatron.core.extensions.transformer_engine import TEColumnParallelLinear, TERowParallelLinear
 
             self._column, self._row = TEColumnParallelLinear, TERowParallelLinear
+        elif settings.precision == "fp8":
+            self._column, self._row = fp8.Column, fp8.Row
 
     def column_parallel_linear(self) -> type:
         return self._column
@@ -131,7 +134,7 @@ def _transformer_config(spec: ModelSpec, settings: Trainer, ranks: Ranks) -> Tra
     if parallel.pp > 1:  # in Megatron's notation: the embedding, each piece's layers, and the loss
         counts = parallel.chunks(spec.transformer["num_layers"])
         options["pipeline_model_parallel_layout"] = f"E{'|'.join('t' * count for count in counts)}L"
-    if settings.precision == "fp8":
+    if settings.precision == "fp8" and settings.transformer_engine:
         options |= {"fp8": "e4m3", "fp8_recipe": "blockwise"}
     if settings.recompute_activations:
         options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}

@@ -92,7 +92,8 @@ class Policy:
         self.shards.load(folder)
         config = self.models[0].config
         self.dtype: torch.dtype = config.params_dtype
-        self._settings, self._alignment = settings, 128 if settings.precision == "fp8" else 1
+        self._settings = settings
+        self._alignment = (128 if settings.transformer_engine else 16) if settings.precision == "fp8" else 1
         self._frequencies_F = torch.tensor(self.spec.rope_frequencies, dtype=torch.float32, device=ranks.device)
         group = parallel_state.get_tensor_model_parallel_group() if settings.parallel.tp > 1 else None
         self._head = Head(self.spec.vocab_size, temperature, group)

@@ -1,0 +1,92 @@
+"""Linear layers that multiply in FP8 without Transformer Engine, rounding as a replica in FP8 does: weights by square
+blocks, and activations by stretches of a row. Parameters stay in BF16, and so does the product for their gradient.
+
+T rows, I units in and O out; N stretches of B units.
+"""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from torch import Tensor
+
+from slurm_rl.errors import InputError
+from slurm_rl.models.folder import FP8_BLOCK
+from slurm_rl.trainer.kernels import add_weight_gradient, fused
+from slurm_rl.weights.fp8 import dequantize, quantize
+
+_LARGEST = torch.finfo(torch.float8_e4m3fn).max
+
+
+class _InFp8(torch.nn.Module):
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        if torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
+            raise InputError(f"trainer.precision = fp8: needs an H100 or H200, not {torch.cuda.get_device_name()}")
+        super().__init__(*arguments, **named)
+
+    def _forward_impl(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None, **others: Any) -> Tensor:
+        # An expert has too few rows to pay for rounding its weights, and cuBLAS reads four blocks' scales at a time.
+        if self.is_expert or any(size % (4 * FP8_BLOCK) for size in weight.shape):
+            return super()._forward_impl(input, weight, bias, **others)  # type: ignore[misc]
+        group = others["tp_group"] if others["sequence_parallel"] else None
+        output = _Linear.apply(input.flatten(0, -2), weight, group).unflatten(0, (-1, *input.shape[1:-1]))
+        return output if bias is None else output + bias
+
+
+class Column(_InFp8, tensor_parallel.ColumnParallelLinear):
+    pass
+
+
+class Row(_InFp8, tensor_parallel.RowParallelLinear):
+    pass
+
+
+class _Linear(torch.autograd.Function):
+    """With a `group`, each of its ranks has a stretch of the rows."""
+
+    @staticmethod
+    def forward(ctx: Any, input_TI: Tensor, weight_OI: Tensor, group: Any) -> Tensor:
+        ctx.save_for_backward(input_TI)
+        ctx.weight, ctx.group = weight_OI, group
+        return _product(_all_rows(input_TI, group), *_blocks(weight_OI.detach()))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        (input_TI,), grad_TO, group = ctx.saved_tensors, grads[0], ctx.group
+        if ctx.needs_input_grad[1]:
+            add_weight_gradient(_all_rows(input_TI, group), grad_TO, ctx.weight.main_grad)
+        grad_TI = _product(grad_TO, *_transposed_blocks(ctx.weight.detach()))
+        return (
+            tensor_parallel.reduce_scatter_to_sequence_parallel_region(grad_TI, group) if group else grad_TI,
+            None,
+            None,
+        )
+
+
+def _all_rows(x_TI: Tensor, group: Any) -> Tensor:
+    return tensor_parallel.gather_from_sequence_parallel_region(x_TI, group=group) if group else x_TI
+
+
+def _product(x_TI: Tensor, small_OI: Tensor, scales: Tensor) -> Tensor:
+    small_NB, scales_N1 = _stretches(x_TI.detach().reshape(-1, FP8_BLOCK))
+    if not x_TI.is_cuda:  # the same rounding, without the speed
+        return ((small_NB.float() * scales_N1).view(x_TI.shape) @ dequantize(small_OI, scales).T).to(x_TI.dtype)
+    by_column = scales_N1.view(len(x_TI), -1).T.contiguous().T
+    return torch._scaled_mm(small_NB.view(x_TI.shape), small_OI.T, by_column, scales.T, out_dtype=x_TI.dtype)
+
+
+@fused
+def _stretches(x_NB: Tensor) -> tuple[Tensor, Tensor]:
+    scales_N1 = x_NB.float().abs().amax(1, keepdim=True).clamp(min=1e-30) / _LARGEST
+    return (x_NB / scales_N1).clamp(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn), scales_N1
+
+
+@torch.compile(dynamic=False, disable=not torch.cuda.is_available())
+def _blocks(weight_OI: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize(weight_OI)
+
+
+@torch.compile(dynamic=False, disable=not torch.cuda.is_available())
+def _transposed_blocks(weight_OI: Tensor) -> tuple[Tensor, Tensor]:
+    small_OI, scales = quantize(weight_OI)
+    return small_OI.T.contiguous(), scales.T.contiguous()
