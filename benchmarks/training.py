@@ -131,7 +131,7 @@ def measure(row: str, layers: int, ranks: int, settings: Trainer, *, profiled: b
     tokens = sum(len(episode.prompt + episode.reply) for episode, _ in samples)
 
     (full,) = pack_batch([sample(words(1), context - 1) for _ in range(8)], 8, 1, limit)
-    step([busiest[0][:2], full[0][:1]], 0.01)  # compiles
+    step([busiest[0], full[0][:1]], 0.01)  # compiles
     unshared, figures = [step(full) for _ in range(3)], step(busiest, 0.01)
     assert not any(one["skipped_updates"] for one in [*unshared, figures])
     peak = torch.cuda.is_available() and speed.peak_flops(torch.cuda.get_device_name())

@@ -77,7 +77,7 @@ def start(folder: Path, model: Path, tp: int, exits: ExitStack) -> tuple[Program
         launch, name = next(node.launches(place(config), role, number)), f"{role}-{number}"
         scratch = Path(exits.enter_context(tempfile.TemporaryDirectory()))
         env = node.variables(run, attempt, role, launch, scratch)
-        env |= {"NCCL_HOSTID": name, "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
+        env |= environment.SHARED_GPU | {"NCCL_HOSTID": name, "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
         running.append(Watched(name, launch.arguments, env, run.log(name), scratch / launch.name, 0))
     exits.callback(processes.stop, [one.child for one in running], 0)
     return Program("coordinator", 0, environment.LOOPBACK, 1, 1, True, run, attempt, config, inputs), running
@@ -85,7 +85,8 @@ def start(folder: Path, model: Path, tp: int, exits: ExitStack) -> tuple[Program
 
 def broadcast(rank: int, address: Address, elements: int, cues: Connection) -> None:
     """One end of a bare broadcast. At each cue, a worker's bytes travel as one tensor."""
-    os.environ.update(NCCL_HOSTID=f"bare-{rank}", NCCL_SOCKET_IFNAME="=lo", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(environment.SHARED_GPU, NCCL_HOSTID=f"bare-{rank}")
+    os.environ.update(NCCL_SOCKET_IFNAME="=lo", GLOO_SOCKET_IFNAME="lo")
     link, flat = Link(join_store(address, 300), rank, 2, DEVICE, 300), torch.ones(elements, dtype=DTYPE, device=DEVICE)
     while cues.recv():
         link.wait(link.broadcast(flat))

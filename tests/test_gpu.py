@@ -12,6 +12,7 @@ from rig import PROMPT, serving
 
 from slurm_rl.coordinator.pool import Sampling
 from slurm_rl.rundir.run import RunDir
+from slurm_rl.weights.fp8 import dequantize
 
 pytestmark = [pytest.mark.engines, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -150,7 +151,12 @@ def test_a_product_in_fp8_is_the_exact_one_of_its_rounded_factors(transposed):
         x = torch.randn(rows, weight.shape[not transposed] // 128, 128)
         x = (1e-9 * x * 4 ** torch.randn(*x.shape[:2], 1)).flatten(1).bfloat16()
         x[3] = 0
-        ours = fp8._product(x.cuda(), *blocks(weight.cuda())).float().cpu()
-        with torch.compiler.set_stance("force_eager"):
-            exact = fp8._product(x, *blocks(weight)).float()
-        assert ((ours - exact).norm(dim=1) <= 0.02 * exact.norm(dim=1)).all()
+        small, scales = fp8._stretches(x.cuda().view(-1, 128))
+        factors = (
+            (small.float() * scales).view(x.shape).cpu(),
+            dequantize(*(one.cpu() for one in blocks(weight.cuda()))),
+        )
+        for rounded, whole in zip(factors, (x, weight.T if transposed else weight), strict=True):
+            assert ((rounded - whole).norm(dim=1) <= whole.float().norm(dim=1) / 16).all()  # half of E4M3's step
+        ours, exact = fp8._product(x.cuda(), *blocks(weight.cuda())).cpu(), factors[0].double() @ factors[1].double().T
+        assert ((ours - exact).norm(dim=1) <= 2**-8 * exact.norm(dim=1)).all()  # half of BF16's

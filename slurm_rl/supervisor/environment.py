@@ -11,6 +11,8 @@ import psutil
 from slurm_rl.errors import RunError
 
 LOOPBACK = "127.0.0.1"
+# Processes on one GPU reach each other by sockets, and take turns on it. Each turn moves as much as a buffer holds.
+SHARED_GPU = {"NCCL_BUFFSIZE": str(2**25), "NCCL_SOCKET_NTHREADS": "4", "NCCL_NSOCKS_PERTHREAD": "1"}
 
 
 def granted_cpus() -> int:

@@ -110,6 +110,7 @@ def variables(run: RunDir, attempt: Attempt, role: Role, launch: Launch, scratch
     if visible:
         own["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(visible[at % len(visible)] for at in launch.gpus))
     if shares_gpu:
+        own |= environment.SHARED_GPU
         own["NCCL_HOSTID"] = launch.name  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
     elif placement.colocated and role == "generator":
         own["NCCL_HOSTID"] = f"generator-on-{socket.gethostname()}"  # apart from the trainer, but not from each other

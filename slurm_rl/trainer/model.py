@@ -18,7 +18,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from slurm_rl.config.schema import Trainer
 from slurm_rl.errors import InputError
 from slurm_rl.models.spec import ModelSpec
-from slurm_rl.trainer import fp8
+from slurm_rl.trainer import dispatch, fp8
 from slurm_rl.trainer.attention import PackedAttention, TorchAttention
 from slurm_rl.trainer.delta_net import DeltaNet
 from slurm_rl.trainer.experts import Experts
@@ -30,6 +30,7 @@ from slurm_rl.trainer.router import Router
 def build_model(spec: ModelSpec, settings: Trainer, ranks: Ranks) -> list[GPTModel]:
     """This rank's shard of each of its pieces of the pipeline, with weights that are yet to be loaded."""
     config, parts, parallel = _transformer_config(spec, settings, ranks), _Parts(settings), settings.parallel
+    dispatch.install(settings.megatron)
     counts = parallel.chunks(config.num_layers)
     multiple = math.lcm(128, parallel.tp)  # aligns the largest matrix product, and divides evenly
     models = []
