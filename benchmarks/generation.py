@@ -1,6 +1,6 @@
 """One replica of a published row on one GPU, through the coordinator's client, and beside bare vLLM. Prints JSON.
 
-python benchmarks/generation.py llama-8b|qwen3-30b|llama-1b [--requests 128 512] [--bare] [key=value ...]
+python benchmarks/generation.py llama-8b|qwen3-30b|llama-1b [key=value ...] [--requests 128 512] [--bare]
 
 All requests of a burst are sent at once, and it is timed until its longest reply has ended.
 """
@@ -105,10 +105,12 @@ def bare_engine(model: Path, options: dict[str, Any]) -> Iterator[Side]:
     pipe, theirs = multiprocessing.Pipe()
     (process := multiprocessing.get_context("spawn").Process(target=bare, args=(model, options, theirs))).start()
     theirs.close()
-    with pipe:
+    try:
         yield run
-        pipe.send(None)
-    process.join()
+    finally:  # or its engine's process stays, and this one waits for it
+        with contextlib.suppress(BrokenPipeError):
+            pipe.send(None)
+        process.join()
 
 
 def measure(sides: dict[str, Side], row: str, counts: list[int]) -> dict[str, list[dict[str, float]]]:

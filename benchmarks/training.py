@@ -48,7 +48,6 @@ ROWS = {  # the shape, its prompts' length, its replies' mean length, and the co
 }
 KERNELS = {
     "attention": "flash",
-    "rounding to FP8": "triton_.*(amax|clamp)",
     "matrix products": "gemm|nvjet|cutlass",
     "copies from the host": "HtoD",
 }

@@ -44,6 +44,7 @@ def plan(capsys):
     ("model", "changes", "overrides", "measured"),
     [
         ("Llama-3.1-8B", {}, "trainer.nodes=2", 69.10),
+        ("Llama-3.1-8B", {}, "trainer.nodes=2 trainer.recompute_activations=true", 53.08),
         ("Llama-3.1-8B", ONE_B, "", 14.82),
         ("Llama-3.1-8B", ONE_B, ALONE, 38.91),
         ("Qwen3-30B", dict(num_hidden_layers=12, num_experts=16), "trainer.nodes=4", 17.61),
@@ -55,13 +56,21 @@ def test_peak_memory_is_within_a_tenth_of_what_an_h100_measured(model, changes, 
 
 
 def test_times_that_it_was_not_fitted_to_are_within_a_fifth():
-    burst_s = timing.burst_s(
-        llama(), sizes("Qwen3-30B", num_hidden_layers=12), H100, timing.Lengths(102, 3196, 3994), 128
-    )
+    large = sizes("Llama-3.1-8B"), H100, timing.Lengths(127, 1019, 3969)
+    burst_s = timing.burst_s(llama("generator.precision=fp8 generator.vllm.kv_cache_dtype=fp8"), *large, 512)
+    recomputing_s = sum(timing.training(llama("trainer.nodes=2 trainer.recompute_activations=true"), *large)[:2])
     config = llama(f"{ALONE} trainer.batch_size=128 rollout.prompts_per_step=32 rollout.samples_per_prompt=16")
-    small = config, sizes("Llama-3.1-8B", **ONE_B), H100, timing.Lengths(54, 368, 1024)
+    small = config, sizes("Llama-3.1-8B", **ONE_B), H100, timing.Lengths(54, 364, 1024)
     step_s = timing.Phases(*timing.generation(*small), *timing.training(*small)).step_s(config)
-    assert [burst_s, step_s] == pytest.approx([43.1, 18.9], rel=0.2)
+    assert [burst_s, recomputing_s, step_s] == pytest.approx([47.05, 21.61, 10.25], rel=0.2)
+
+
+def test_a_trainer_that_would_fit_a_step_but_not_its_start_is_warned_of():
+    config = llama("launcher.gpu_type=h100 trainer.nodes=16 trainer.recompute_activations=true")
+    deeper = sizes("Llama-3.1-8B", num_hidden_layers=44)  # 10.6 billion weights, of 8 bytes each while it starts
+    assert sum(memory.trainer_memory(config, deeper).values()) + memory.OVERHEAD < 70
+    (warning,) = memory.check_memory(config, deeper.spec)
+    assert "about 83 GiB" in warning and "a copy while it starts 20" in warning and "offload" not in warning
 
 
 @pytest.mark.parametrize(
@@ -215,8 +224,10 @@ def test_the_text_has_memory_time_and_cost(capsys):
     assert main(["plan", "grpo-llama-h100"]) == 0
     text = capsys.readouterr().out
     step_s, hours = (float(re.search(pattern, text)[1]) for pattern in (r"Step +(\S+) s", r"(\S+) GPU-hours"))
-    assert "weights 15.0, gradients 29.9, optimiser 11.2" in text and "limited by generation" in text
+    assert "weights 15.0, gradients 29.9, optimiser 11.2" in text and "limited by the trainer" in text
     assert hours == pytest.approx(500 * 16 * step_s / 3600, rel=0.01)
+    assert main(["plan", "grpo-llama-h100", "trainer.nodes=2"]) == 0
+    assert "limited by generation" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -163,7 +163,7 @@ def _check_fit(config: Config, spec: ModelSpec) -> list[str]:
 
 def _check_fp8(config: Config) -> list[str]:
     trainer, card = config.trainer, named_card(config, "trainer")
-    if trainer.precision != "fp8" or trainer.transformer_engine or (card and card.name in ("H100", "H200")):
+    if trainer.precision != "fp8" or trainer.transformer_engine or (card and card.hopper):
         return []
     need = "trainer.precision = fp8: needs an H100 or H200, unless you set trainer.transformer_engine: true"
     if card or config.launcher.segment:

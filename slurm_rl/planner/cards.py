@@ -17,6 +17,10 @@ class Card:
     network_rate: float  # of one GPU's adapter
     domain: int  # GPUs that NVLink joins
 
+    @property
+    def hopper(self) -> bool:
+        return self.name in ("H100", "H200")
+
     def link_rate(self, span: int) -> float:
         """What a collective gets between GPUs that lie up to `span` ranks apart."""
         return 0.7 * (self.nvlink_rate if span <= self.domain else self.network_rate)

@@ -87,6 +87,10 @@ def cache_tokens(config: Config, sizes: Sizes, card: Card) -> float:
 def shortfalls(config: Config, sizes: Sizes, trains: Card, generates: Card, spare: float = 0.0) -> Iterator[str]:
     """What does not fit with this share of the estimate to spare."""
     parts = trainer_memory(config, sizes) | {"overhead": OVERHEAD}
+    # While it starts, Megatron copies the weights that are trained into a buffer, next to that for their gradients.
+    copy = parts["gradients"] / (1 + (config.trainer.precision != "fp32"))
+    starting = {key: parts[key] for key in ("weights", "gradients", "overhead")} | {"a copy while it starts": copy}
+    parts = max(parts, starting, key=lambda one: sum(one.values()))
     if sum(parts.values()) * (1 + spare) > trains.gib:
         yield _of_trainer(config, parts, trains)
     parts = generator_memory(config, sizes, generates)
@@ -127,7 +131,7 @@ def _of_trainer(config: Config, parts: Parts, card: Card) -> str:
     remedies = ["add nodes and raise tp, pp or ep"]
     if "activations" in parts and not config.trainer.recompute_activations:
         remedies += ["set trainer.recompute_activations"]
-    remedies += ["set trainer.offload_optimizer"] * (not config.trainer.offload_optimizer)
+    remedies += ["set trainer.offload_optimizer"] * ("optimiser" in parts and not config.trainer.offload_optimizer)
     listed = ", ".join(f"{name} {size:,.0f}" for name, size in parts.items())
     return (
         f"trainer.parallel: a trainer GPU would need about {sum(parts.values()):,.0f} GiB ({listed}), and one "

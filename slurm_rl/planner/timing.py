@@ -9,12 +9,13 @@ from slurm_rl.planner import memory
 from slurm_rl.planner.cards import Card
 from slurm_rl.planner.sizes import Sizes
 
-MATRIX_SHARE, ATTENTION_SHARE = 0.72, 0.185  # of the peak
+MATRIX_SHARE, ATTENTION_SHARE, HOPPER_ATTENTION_SHARE = 0.69, 0.185, 0.355  # of the peak
 OTHER_TRAFFIC = 7.5  # bytes that the small kernels move, for each that is saved
 FORWARD = 0.32  # a log-prob pass, of the time of a training pass
 LAUNCH_S = {False: 0.004, True: 0.012}  # the host's time for a pack in one layer, without experts and with them
 DECODE_SHARE, LAYER_S = 0.88, 60e-6  # of the memory's rate; the gaps between a layer's kernels
 HOST_S, REQUEST_S = 0.004, 55e-6  # vLLM's engine, for a step and for each request in it
+SHORT_CUT_S = 35e-6  # what our short cuts take off the latter
 EAGER_LAYER_S, ALL_REDUCE_S = 1e-3, {True: 10e-6, False: 60e-6}  # without CUDA graphs; within NVLink and beyond
 HOST_RATE = 25e9  # bytes a second, to pinned memory
 
@@ -73,7 +74,8 @@ def training(config: Config, sizes: Sizes, card: Card, lengths: Lengths) -> tupl
     context = sum(at * share for at, share in running) / sum(share for _, share in running) * lengths.reply / length
     matrices = 6 * spec.matrix_weights * (2 / 3 if trainer.lora else 1)
     attention = (spec.training_flops(1) - 6 * spec.matrix_weights) * 2 * context
-    token_s = (matrices / MATRIX_SHARE + attention / ATTENTION_SHARE) / card.flops
+    attention /= HOPPER_ATTENTION_SHARE if card.hopper and trainer.attention == "auto" else ATTENTION_SHARE
+    token_s = (matrices / MATRIX_SHARE + attention) / card.flops
     token_s += OTHER_TRAFFIC * sum(one.saved for one in sizes.layers) / card.memory_rate
     for size, span, units in [  # a token's units that cross the links, in a layer's two passes
         (parallel.tp, parallel.tp, 8 * parallel.tp),
@@ -134,6 +136,7 @@ def burst_s(config: Config, sizes: Sizes, card: Card, lengths: Lengths, requests
     gaps_s = layers * (LAYER_S + 2 * (tp > 1) * ALL_REDUCE_S[tp <= card.domain])
     host_s = HOST_S + layers * EAGER_LAYER_S * bool(options.get("enforce_eager"))
     room, running, seconds = max(memory.cache_tokens(config, sizes, card), 1), lengths.running(), 0.0
+    plain = not (spec.recurrent or config.trainer.router.replay or config.generator.parallel.pp > 1)
     most = memory.vllm_number(config, "max_num_seqs", 1024)
     for context, share in running:
         count = requests * share
@@ -142,5 +145,5 @@ def burst_s(config: Config, sizes: Sizes, card: Card, lengths: Lengths, requests
         reading_s = weights * (1 - in_experts * unchosen**batch) / rate
         gpu_s = max(reading_s, 2 * spec.matrix_weights * batch / tp / MATRIX_SHARE / card.flops) + gaps_s
         gpu_s += batch * context * sizes.cache_bytes(tp) / rate
-        seconds += turns * max(gpu_s, host_s + batch * REQUEST_S) * lengths.reach / len(running)
+        seconds += turns * max(gpu_s, host_s + batch * (REQUEST_S - plain * SHORT_CUT_S)) * lengths.reach / len(running)
     return seconds

@@ -125,6 +125,7 @@ class Policy:
         compat.allocate_adam_state(self.optimizer, on_host=settings.offload_optimizer)
         for inner in compat.adams(self.optimizer) if settings.offload_optimizer else []:
             inner.step = partial(step_from_host, inner)
+        torch.cuda.empty_cache()  # of the weights' first copy. NCCL cannot allocate from what torch keeps.
 
     def rest(self, *, weights: bool) -> None:
         """Leaves the GPU with nothing, or with the `weights` alone, until `parking.fetch`."""
