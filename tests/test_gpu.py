@@ -122,7 +122,8 @@ def test_flash_attention_4_is_as_close_to_fp32_as_torchs_kernel(size, ratio):
 
     assert flash.fastest(size, ratio) is flash.version_4
     torch.manual_seed(0)
-    for queries, keys in ([2], [2]), ([3000], [3000]), ([700, 1, 64, 129, 5, 1500], [700, 128, 191, 256, 5, 1627]):
+    mixed, many = ([700, 1, 64, 129, 5, 1500], [700, 128, 191, 256, 5, 1627]), ([9, 1, 40] * 33, [9, 8, 47] * 33)
+    for queries, keys in ([2], [2]), ([3000], [3000]), mixed, many:
         starts = (torch.tensor([0, *one], device="cuda").cumsum(0).int() for one in (queries, keys))
         starts, shapes = list(starts), [(sum(queries), 2 * ratio, size), (sum(keys), 4, size)]
         q, kv = (torch.randn(one, device="cuda", dtype=torch.bfloat16, requires_grad=True) for one in shapes)

@@ -229,6 +229,13 @@ def test_a_checkpoint_fixes_what_is_learnt_but_not_where(config, run, models, tm
     assert "data.train: the content differs" in refusal(config)
 
 
+def test_a_run_that_began_with_transformer_engine_continues_with_other_kernels(config):
+    began = ["trainer.precision=fp8", "trainer.transformer_engine=true", f"launcher.python={sys.executable}"]
+    add_checkpoint(prepare(load_config(config, began)), 2)
+    continued = prepare(load_config(config, ["trainer.precision=fp8", "trainer.attention=torch"]))
+    assert not continued.config().trainer.transformer_engine and continued.checkpoints.steps() == [2]
+
+
 def test_a_finished_run_is_not_started_again(config, run):
     add_checkpoint(prepare(load_config(config)), 4)
     assert "has reached step 4 already" in succeed(config).stdout

@@ -157,13 +157,17 @@ def test_a_dry_run_warns_of_memory_without_the_hub(capsys):
 @pytest.mark.parametrize(
     ("override", "status", "said"),
     [
-        ("launcher.gpu_type=gb200", 2, "set trainer.transformer_engine: true; do that, or use bf16"),
-        ("launcher.gpu_type=a100", 0, "see for yourself that the trainer gets one"),
-        ("launcher.gpu_type=h200", 0, None),
+        *((f"launcher.gpu_type={card}", 2, "do that, use bf16") for card in ("gb200", "b200", "nvidia_a100", "l40s")),
+        ("launcher.constraint=h100|a100", 2, "do that, use bf16"),
+        ("launcher.segment=2", 2, "name such a card in launcher.gpu_type"),
+        ("launcher.gpu_type=fast", 0, "see for yourself that the trainer gets one"),
+        ("launcher.gpu_type=h200 launcher.segment=2", 0, None),
+        ("launcher.gpu_type=gh200", 0, None),
+        ("launcher.gpu_type=h100 trainer.parallel.tp=8", 0, "only 62% of the linear layers' weights"),
     ],
 )
 def test_training_in_fp8_is_refused_on_a_card_that_is_known_to_lack_the_kernel(capsys, override, status, said):
-    assert main(["launch", "grpo-llama-h100", "--dry-run", "trainer.precision=fp8", override]) == status
+    assert main(["launch", "grpo-llama-h100", "--dry-run", "trainer.precision=fp8", *override.split()]) == status
     error = capsys.readouterr().err
     assert said in error if said else "fp8" not in error
 

@@ -65,8 +65,11 @@ class Runner:
             sampled.append([following([self.slots[place] for place in places[name]])] * done)
             self.tokens[name] += sampled[-1]
         tokens = np.array([sum(one) for one in sampled], int)
-        logprobs = LogprobsLists(tokens[:, None], -tokens[:, None].astype(np.float32) / 4, tokens + 1)
-        return ModelRunnerOutput(names, {name: at for at, name in enumerate(names)}, sampled, logprobs)
+        ids = np.stack([tokens, tokens + 100], 1)  # some other request may have asked for the likeliest too
+        logprobs = LogprobsLists(ids, -ids.astype(np.float32) / 4, tokens + 1)
+        return ModelRunnerOutput(
+            names, {name: at for at, name in enumerate(names)}, sampled, logprobs if names else None
+        )
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +87,7 @@ def settings(models):
     return config
 
 
-def play(config, seed, blocks, ahead, *, short_cuts=True, interrupted=False):
+def play(config, seed, blocks, ahead, *, short_cuts=True, interrupted=False, drained=True, feature=None):
     """Requests come, some are aborted, and the engine's loop turns as vLLM's does."""
     config.scheduler_config.async_scheduling = ahead
     config.cache_config.block_size, config.cache_config.num_gpu_blocks = BLOCK, blocks
@@ -95,14 +98,27 @@ def play(config, seed, blocks, ahead, *, short_cuts=True, interrupted=False):
     allocate, update = scheduler.kv_cache_manager.allocate_slots, scheduler._update_request_with_output
     scheduler.kv_cache_manager.allocate_slots = lambda *a, **k: counts.update(["allocated"]) or allocate(*a, **k)
     scheduler._update_request_with_output = lambda *a, **k: counts.update(["updated"]) or update(*a, **k)
-    cuts = short_cuts and ShortCuts(scheduler)
+    update_all = scheduler.update_from_output
+
+    def update_with_experts(step, output):  # a token's experts are named after it
+        by_client = update_all(step, output)
+        for one in (one for outputs in by_client.values() for one in outputs.outputs):
+            one.routed_experts = np.array(one.new_token_ids)
+        return by_client
+
+    if feature == "experts":
+        scheduler.update_from_output = update_with_experts
+    replay = getattr(config, "aux_output_config", config.model_config), "enable_return_routed_experts"
+    with mock.patch.object(*replay if feature == "experts" else (scheduler, feature or "log_stats"), True):
+        cuts = short_cuts and ShortCuts(scheduler)
     rng, runner, queue, steps = random.Random(seed), Runner(), collections.deque(), []
     requests, aborted, outputs = {}, set(), collections.defaultdict(list)
 
     def turn():
         if scheduler.has_requests():
             queue.append((step := scheduler.schedule(), runner.run(step, requests)))
-            steps.append(dict(step.num_scheduled_tokens))
+            steps.append((step.num_scheduled_tokens, step.scheduled_cached_reqs.all_token_ids.keys()))
+            assert scheduler.pause_state == PauseState.UNPAUSED or not step.num_scheduled_tokens
             if len(queue) <= ahead:
                 return
         for by_client in scheduler.update_from_output(*queue.popleft()).values() if queue else []:
@@ -113,7 +129,13 @@ def play(config, seed, blocks, ahead, *, short_cuts=True, interrupted=False):
                 step.num_scheduled_tokens.get(one.request_id, 0) for step, _ in queue
             )
 
+    def abort(chance):
+        if rng.random() < chance and scheduler.running:
+            aborted.add(name := rng.choice(scheduler.running).request_id)
+            scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+
     while len(requests) < 60 or scheduler.has_requests() or queue:
+        assert len(steps) < 10_000
         if len(requests) < 60 and rng.random() < 0.04:
             prompt = rng.choices(range(2, 61), k=rng.randint(1, 60))
             for index in range(4):
@@ -122,12 +144,11 @@ def play(config, seed, blocks, ahead, *, short_cuts=True, interrupted=False):
                 hasher = get_request_block_hasher(BLOCK, sha256)
                 requests[name] = Request(name, [*prompt, 2 + index], sampling, None, block_hasher=hasher)
                 scheduler.add_request(requests[name])
-        if rng.random() < 0.01 and scheduler.running:
-            aborted.add(name := rng.choice(scheduler.running).request_id)
-            scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+        abort(0.01)
         if interrupted and rng.random() < 0.03:  # as by a weight update
             scheduler.set_pause_state(PauseState.PAUSED_ALL)
-            while queue or scheduler.has_requests():
+            abort(0.3)
+            while drained and (queue or scheduler.has_requests()):
                 turn()
             assert rng.random() < 0.5 or scheduler.reset_prefix_cache(reset_running_requests=True)
             scheduler.set_pause_state(PauseState.UNPAUSED)
@@ -140,9 +161,12 @@ def play(config, seed, blocks, ahead, *, short_cuts=True, interrupted=False):
             expected.append(following(request.prompt_token_ids + expected))
         assert [token for one in outputs[name] for token in one.new_token_ids] == expected
         columns = zip(*(one.new_logprobs[:3] for one in outputs[name]), strict=True)
-        ids, logprobs, ranks = (np.concatenate(column).ravel() for column in columns)
+        ids, logprobs, ranks = (np.concatenate([one.reshape(len(one), -1)[:, 0] for one in own]) for own in columns)
         assert ids.tolist() == (-4 * logprobs).tolist() == (ranks - 1).tolist() == expected
         assert str(outputs[name][-1].finish_reason) == ("stop" if expected[-1] == STOP else "length")
+        events = [event.type.name for one in outputs[name] for event in one.events or []]
+        assert events.count("PREEMPTED") == request.num_preemptions
+        assert feature != "experts" or [int(token) for one in outputs[name] for token in one.routed_experts] == expected
         whole = short_cuts and name.startswith(WHOLE_REPLY)
         assert len(outputs[name]) == (min(2, len(expected)) if whole else len(expected))
     assert scheduler.kv_cache_manager.usage == 0 and not (cuts and cuts._held)
@@ -162,3 +186,20 @@ def test_the_short_cuts_schedule_what_vllm_would_and_spare_it_most_tokens(settin
 def test_replies_are_whole_and_right_when_the_cache_is_short_and_weights_are_updated(settings, seed, ahead):
     assert play(settings, seed, 40, ahead)[1]["preempted"] > 0
     assert play(settings, seed, 40, ahead, interrupted=True)[1]["preempted"] > 0
+
+
+@pytest.mark.parametrize("seed", [1, 3, 5])
+def test_a_token_that_was_under_way_when_the_cache_was_reset_is_left_to_vllm(settings, seed):
+    """Only the second model runner, of the odd seeds, can take such a reset."""
+    assert play(settings, seed, 400, True, interrupted=True, drained=False)[1]["preempted"] > 0
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_the_first_model_runner_is_told_again_of_requests_that_missed_a_step(settings, seed):
+    ours, theirs = (play(settings, seed, 400, True, short_cuts=on, interrupted=True)[0] for on in (True, False))
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("feature", ["use_pp", "has_mamba_layers", "connector", "experts"])
+def test_where_a_token_means_more_work_vllm_sees_each_and_replies_still_come_whole(settings, feature):
+    assert play(settings, 1, 400, True, feature=feature) == play(settings, 1, 400, True, short_cuts=False)

@@ -58,6 +58,19 @@ def test_each_program_gets_its_own_gpus_of_those_that_were_granted(environments,
     assert not any("NCCL_HOSTID" in env for env in found.values())
 
 
+@pytest.mark.parametrize(("overrides", "threads"), [("", "4"), ("launcher=slurm launcher.gpus_per_node=0", None)])
+def test_only_a_local_job_tunes_nccl_for_a_shared_gpu_and_the_user_wins(environments, monkeypatch, overrides, threads):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("NCCL_BUFFSIZE", "1024")
+    found = environments(*overrides.split())
+    for env in found["trainer-0"], found["generator-0"]:
+        assert (env["SLURM_RL_SHARES_GPU"], env["NCCL_BUFFSIZE"], env.get("NCCL_SOCKET_NTHREADS")) == (
+            "1",
+            "1024",
+            threads,
+        )
+
+
 def test_a_node_with_fewer_gpus_than_were_paid_for_is_an_error(environments, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with pytest.raises(RunError, match="only 1 of the GPUs"):

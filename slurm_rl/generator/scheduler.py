@@ -28,9 +28,11 @@ class _Held:
     logprobs: list[float] = field(default_factory=list)
     ranks: list[int] = field(default_factory=list)
     experts: list[np.ndarray] = field(default_factory=list)
+    events: list[Any] = field(default_factory=list)  # preemptions, which the server counts
 
     def add(self, output: Any) -> None:
         self.tokens += output.new_token_ids
+        self.events += output.events or []
         if output.new_logprobs:
             self.logprobs += output.new_logprobs.logprobs[:, 0].tolist()
             self.ranks += output.new_logprobs.sampled_token_ranks.tolist()
@@ -38,7 +40,7 @@ class _Held:
             self.experts.append(output.routed_experts)
 
     def put_into(self, output: Any) -> Any:
-        output.new_token_ids = self.tokens
+        output.new_token_ids, output.events = self.tokens, self.events or None
         if self.logprobs:
             columns = np.array(self.tokens)[:, None], np.array(self.logprobs, np.float32)[:, None]
             output.new_logprobs = LogprobsLists(*columns, np.array(self.ranks))
@@ -128,7 +130,8 @@ class ShortCuts:
         for request_id, tokens, logprob, rank in rows:
             if (held := self._held.get(request_id)) and tokens and (token := tokens[0]) not in held.stops:
                 request = held.request
-                if request.status is RequestStatus.RUNNING and request.num_tokens + 1 < held.end:
+                stale = request.status is not RequestStatus.RUNNING or (request.num_preemptions and _owed(request))
+                if not stale and request.num_tokens + 1 < held.end:
                     request.append_output_token_ids(token)
                     request.num_in_flight_tokens -= left.pop(request_id)
                     request.num_output_placeholders -= self._ahead
@@ -147,3 +150,8 @@ class ShortCuts:
             end = min(request.num_prompt_tokens + request.max_tokens, self._scheduler.max_model_len)
             self._held[output.request_id] = _Held(request, end, request.sampling_params.all_stop_token_ids)
         return output
+
+
+def _owed(request: Any) -> int:
+    """Tokens that were under way when the cache was reset. The name changed after 0.26."""
+    return getattr(request, "async_tokens_to_discard", 0) or getattr(request, "num_stale_output_tokens", 0)

@@ -3,6 +3,7 @@
 import math
 import netrc
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from slurm_rl.config import Config
 from slurm_rl.errors import InputError
+from slurm_rl.models.layout import fp8_share
 from slurm_rl.models.lora import adapters
 from slurm_rl.models.spec import ModelSpec
 from slurm_rl.rundir.run import RunDir
@@ -83,3 +85,22 @@ def _has_wandb_key(config: Config) -> bool:
     with suppress(OSError, netrc.NetrcParseError):
         return bool(env.get("WANDB_API_KEY") or netrc.netrc(env.get("NETRC")).hosts)
     return False
+
+
+def check_fp8(config: Config, spec: ModelSpec) -> list[str]:
+    """Refuses a card that is known to lack the kernel of the trainer's own layers. Returns what is only doubtful."""
+    if config.trainer.precision != "fp8" or config.trainer.transformer_engine:
+        return []
+    resources, found = config.launcher.resources("trainer"), []
+    named = (resources.gpu_type or resources.constraint or "").upper()
+    need = "trainer.precision = fp8: needs an H100 or H200, unless you set trainer.transformer_engine: true"
+    if "|" in named or not re.search(r"H\d00|HOPPER", named):
+        if re.search(r"(?<![A-Z])((G?B|[APV]|MI)\d\d|[LT]4|RTX)", named) or (resources.segment and not named):
+            raise InputError(f"{need}; do that, use bf16, or name such a card in launcher.gpu_type")
+        found.append(f"{need}; see for yourself that the trainer gets one")
+    if (share := fp8_share(spec, config.trainer.parallel.tp)) < 0.9:
+        found.append(
+            f"trainer.precision = fp8: only {share:.0%} of the linear layers' weights are multiplied in FP8; "
+            "routed experts stay in BF16, as does a matrix whose share on a rank has a side that is no multiple of 512"
+        )
+    return found

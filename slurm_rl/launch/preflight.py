@@ -17,7 +17,7 @@ from slurm_rl.data.tokenizer import LightTokenizer
 from slurm_rl.envs.check import check_env, keep_code
 from slurm_rl.envs.code import Code
 from slurm_rl.errors import InputError, Problems, RunError
-from slurm_rl.launch.doubts import check_disk, doubts
+from slurm_rl.launch.doubts import check_disk, check_fp8, doubts
 from slurm_rl.launch.fetch import fetch_model, is_hub_name
 from slurm_rl.launch.sources import check_names, read_sources
 from slurm_rl.mlperf import inputs as mlperf
@@ -25,7 +25,6 @@ from slurm_rl.models import folder as model_folder
 from slurm_rl.models import load_spec
 from slurm_rl.models.layout import check_layout
 from slurm_rl.models.spec import ModelSpec
-from slurm_rl.planner.cards import named_card
 from slurm_rl.planner.memory import check_memory
 from slurm_rl.planner.sizes import known_spec
 from slurm_rl.rundir.run import Inputs, RunDir
@@ -158,17 +157,7 @@ def _check_model_name(name: str) -> None:
 
 def _check_fit(config: Config, spec: ModelSpec) -> list[str]:
     check_layout(config, spec)
-    return _check_fp8(config) + check_memory(config, spec)
-
-
-def _check_fp8(config: Config) -> list[str]:
-    trainer, card = config.trainer, named_card(config, "trainer")
-    if trainer.precision != "fp8" or trainer.transformer_engine or (card and card.hopper):
-        return []
-    need = "trainer.precision = fp8: needs an H100 or H200, unless you set trainer.transformer_engine: true"
-    if card or config.launcher.segment:
-        raise InputError(f"{need}; do that, or use bf16")
-    return [f"{need}; see for yourself that the trainer gets one"]
+    return check_fp8(config, spec) + check_memory(config, spec)
 
 
 def _check_interpreter(resources: Resources) -> None:

@@ -1,7 +1,8 @@
 """Whether a model can be divided and run as a config asks. Needs its config.json only."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from slurm_rl.config.schema import Config, GeneratorParallel, Trainer
 from slurm_rl.errors import InputError
@@ -47,6 +48,21 @@ def quantized(spec: ModelSpec) -> set[str]:
     """The tensors that FP8 generation holds in FP8."""
     linear = (name for weight in spec.weights if weight.linear for name in weight.parts)
     return {name for name in linear if not (spec.unquantized and re.search(spec.unquantized, name))}
+
+
+def multiplies_in_fp8(shape: Sequence[int], *, expert: bool) -> bool:
+    """Whether the trainer's own layers do, for a rank's share of a matrix. An expert has too few rows to pay for
+    rounding its weights, and cuBLAS reads the scales of four blocks at a time."""
+    return not (expert or any(size % (4 * FP8_BLOCK) for size in shape))
+
+
+def fp8_share(spec: ModelSpec, tp: int) -> float:
+    """Of the linear layers' weights."""
+    sizes = {True: 0, False: 0}
+    for weight in (one for one in spec.weights if one.linear):
+        own = [size // tp if axis == weight.split else size for axis, size in enumerate(weight.shape)]
+        sizes[multiplies_in_fp8(own, expert=weight.expert is not None)] += math.prod(weight.shape)
+    return sizes[True] / sum(sizes.values())
 
 
 def _of_trainer(trainer: Trainer, spec: ModelSpec) -> Iterator[_Rule]:

@@ -25,7 +25,7 @@ _MAY_CHANGE = (
     *("env.episode_timeout_s", "env.endpoint_host"),
     *("trainer.nodes", "trainer.gpus_per_node", "trainer.parallel", "trainer.micro_batch_tokens"),
     *("trainer.recompute_activations", "trainer.offload_optimizer", "algorithm.dynamic_sampling.max_batches"),
-    "trainer.attention",
+    *("trainer.attention", "trainer.transformer_engine"),
     *("criteria", "model.family", "sandbox", "repair.system_prompt", "repair.user_prompt"),
     *("model.name", "data.train", "data.train_split", "data.subset"),  # compared by content, so that they can move
 )

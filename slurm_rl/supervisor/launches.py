@@ -110,10 +110,11 @@ def variables(run: RunDir, attempt: Attempt, role: Role, launch: Launch, scratch
     if visible:
         own["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(visible[at % len(visible)] for at in launch.gpus))
     if shares_gpu:
-        own |= environment.SHARED_GPU
         own["NCCL_HOSTID"] = launch.name  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
     elif placement.colocated and role == "generator":
         own["NCCL_HOSTID"] = f"generator-on-{socket.gethostname()}"  # apart from the trainer, but not from each other
+    if shares_gpu and config.launcher.kind == "local":  # both ends of a link must have the same
+        own |= {name: value for name, value in environment.SHARED_GPU.items() if name not in os.environ}
     if placement.nodes_per_replica > 1:
         own["VLLM_HOST_IP"] = host
     if "PYTHONPATH" in resources.env and resources.container:  # keep the copy of this package in reach

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from slurm_rl.errors import InputError
 from slurm_rl.models.folder import FP8_BLOCK
+from slurm_rl.models.layout import multiplies_in_fp8
 from slurm_rl.trainer.kernels import add_weight_gradient, fused
 from slurm_rl.weights.fp8 import dequantize, quantize
 
@@ -25,8 +26,7 @@ class _InFp8(torch.nn.Module):
         super().__init__(*arguments, **named)
 
     def _forward_impl(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None, **others: Any) -> Tensor:
-        # An expert has too few rows to pay for rounding its weights, and cuBLAS reads four blocks' scales at a time.
-        if self.is_expert or any(size % (4 * FP8_BLOCK) for size in weight.shape):
+        if not multiplies_in_fp8(weight.shape, expert=self.is_expert):
             return super()._forward_impl(input, weight, bias, **others)  # type: ignore[misc]
         group = others["tp_group"] if others["sequence_parallel"] else None
         output = _Linear.apply(input.flatten(0, -2), weight, group).unflatten(0, (-1, *input.shape[1:-1]))
