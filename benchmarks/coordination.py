@@ -272,7 +272,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, nargs="+", default=[16, 512, 4096], choices=[2**n for n in range(4, 14)])
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
-    parser.add_argument("--steps", type=int, choices=range(1, 100), metavar="N", help="3, or 1 above 512 GPUs")
+    parser.add_argument("--steps", type=int, choices=range(1, 100), metavar="N", default=3)
     parser.add_argument("--folder", help="on the file system to measure; by default the temporary one")
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -284,7 +284,7 @@ def main() -> None:
         for model, by_size in results.items():
             for gpus in dict.fromkeys(arguments.gpus):
                 with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-                    run = prepare(folder, model, gpus, arguments.steps or (3 if gpus <= 512 else 1))
+                    run = prepare(folder, model, gpus, arguments.steps)
                     by_size[gpus] = asyncio.run(measure(run, Path(scratch)))
                     print(model, gpus, by_size[gpus])
         late_s = 2 * fmean(late)  # the trainer waits for the batch, and the coordinator for the trainer

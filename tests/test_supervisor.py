@@ -58,7 +58,10 @@ def test_each_program_gets_its_own_gpus_of_those_that_were_granted(environments,
     assert not any("NCCL_HOSTID" in env for env in found.values())
 
 
-@pytest.mark.parametrize(("overrides", "threads"), [("", "4"), ("launcher=slurm launcher.gpus_per_node=0", None)])
+@pytest.mark.parametrize(
+    ("overrides", "threads"),
+    [("", "4"), ("launcher=slurm launcher.gpus_per_node=0 trainer.gpus_per_node=2 generator.gpus_per_node=2", None)],
+)
 def test_only_a_local_job_tunes_nccl_for_a_shared_gpu_and_the_user_wins(environments, monkeypatch, overrides, threads):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setenv("NCCL_BUFFSIZE", "1024")
