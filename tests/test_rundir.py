@@ -1,6 +1,7 @@
 import errno
 import fcntl
 import os
+import stat
 import threading
 from pathlib import Path
 
@@ -150,6 +151,23 @@ def test_the_newest_checkpoints_are_kept(folder):
     for step in 8, 9, 10, 11:
         save(folder, step, keep=2)
     assert sorted(os.listdir(folder.checkpoints.folder)) == ["step_10", "step_11"]
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC, errno.EINVAL, errno.ENOTSUP, errno.EBADF])
+def test_the_old_checkpoint_stays_if_the_disk_fails_to_record_the_new_one(folder, monkeypatch, code):
+    def fsync(handle):
+        if stat.S_ISDIR(os.fstat(handle).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    save(folder, 1)
+    monkeypatch.setattr(os, "fsync", fsync)
+    if code in (errno.EIO, errno.ENOSPC):
+        with pytest.raises(OSError, match=f"{os.strerror(code)}.*checkpoints"):
+            save(folder, 2, keep=1)
+        assert folder.checkpoints.steps() == [1, 2]
+    else:  # the file system has no such call for folders
+        save(folder, 2, keep=1)
+        assert folder.checkpoints.steps() == [2]
 
 
 @pytest.mark.parametrize(("state", "message"), [('{"format": 2}', "upgrade slurm_rl"), ('{"form', "is damaged")])

@@ -8,6 +8,7 @@ from statistics import fmean
 from slurm_rl.coordinator.episodes import Episode
 from slurm_rl.errors import RunError, Transient
 from slurm_rl.rundir.metrics import Rollout, Row
+from slurm_rl.sandbox.box import cut
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ def show(split: str, samples: Sequence[tuple[Episode, float | None]], group_size
         {
             "split": split,
             "source": episode.source,
-            **{key: _clip(text) for key, text in episode.text.items()},
+            **{key: cut(text, SHOWN_CHARACTERS) for key, text in episode.text.items()},
             "reward": None if episode.failure else episode.reward,
             "advantage": advantage,
             "tokens": episode.length,
@@ -68,9 +69,3 @@ def show(split: str, samples: Sequence[tuple[Episode, float | None]], group_size
         }
         for episode, advantage in (ends + middles)[:count]
     ]
-
-
-def _clip(text: str) -> str:
-    half = SHOWN_CHARACTERS // 2  # the answer is at the end
-    cut = len(text) - 2 * half
-    return f"{text[:half]}\n[{cut} characters left out]\n{text[-half:]}" if cut > 0 else text

@@ -1,6 +1,5 @@
 """Reading and writing on a shared file system: no locks, whole files or none, and no trust in cached look-ups."""
 
-import contextlib
 import errno
 import json
 import os
@@ -34,8 +33,10 @@ def sync_folder(folder: Path) -> None:
     """Makes the renames in it outlast a crash of the machine."""
     handle = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # some network file systems refuse, and need not be asked
-            os.fsync(handle)
+        os.fsync(handle)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF):  # some file systems have no such call
+            raise OSError(error.errno, error.strerror, str(folder)) from None
     finally:
         os.close(handle)
 

@@ -74,6 +74,7 @@ def _checked(result: Result) -> str:
 
 
 def cut(text: str, chars: int) -> str:
+    """Keeps both ends: an answer or an error comes last."""
     if len(text) <= chars:
         return text
     return f"{text[: chars // 2]}\n[... {len(text) - chars} characters left out ...]\n{text[chars // 2 - chars :]}"

@@ -4,7 +4,6 @@ Megatron's own save talks over the default process group, which training is usin
 further package and a helper process. These are the same steps over a given group.
 """
 
-import errno
 import io
 import os
 from collections import defaultdict
@@ -17,6 +16,8 @@ import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
 from torch.distributed.checkpoint.filesystem import FileSystem
+
+from slurm_rl.rundir.files import sync_folder
 
 
 def write(pieces: list[ShardedTensor], common: dict[str, Any], folder: Path, group: Any) -> None:
@@ -52,7 +53,7 @@ class _DurableFiles(FileSystem):
         try:
             with _File(io.FileIO(path, mode)) as file:
                 yield file
-            _sync_folder(Path(path).parent)
+            sync_folder(Path(path).parent)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(path)) from None
 
@@ -80,14 +81,3 @@ class _File(io.BufferedWriter):
             os.fsync(self.fileno())
         finally:
             super().close()
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # some network file systems have no such call
-            raise
-    finally:
-        os.close(descriptor)
