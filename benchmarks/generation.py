@@ -64,19 +64,14 @@ def replica_of(folder: Path, overrides: list[str]) -> Iterator[tuple[str, str]]:
             attempt.end(Outcome(True, "done"))
 
 
-async def ours(url: str, secret: str, bursts: list[Burst]) -> list[tuple[float, int]]:
-    """For each burst, its seconds and the tokens that it gave."""
-    results = []
+async def ours(url: str, secret: str, requests: Burst) -> tuple[float, int]:
+    """The burst's seconds, and the tokens that it gave."""
     async with open_session(secret) as session:
-        for requests in bursts:
-            with Pool([Replica("replica", url, session, 3600)]).least_busy() as route:
-                began = time.monotonic()
-                calls = (
-                    route.generate(prompt, Sampling(most, 1.0, [], at)) for at, (prompt, most) in enumerate(requests)
-                )
-                replies = await asyncio.gather(*calls)
-                results.append((time.monotonic() - began, sum(len(reply.tokens) for reply in replies)))
-    return results
+        with Pool([Replica("replica", url, session, 3600)]).least_busy() as route:
+            began = time.monotonic()
+            calls = (route.generate(prompt, Sampling(most, 1.0, [], at)) for at, (prompt, most) in enumerate(requests))
+            replies = await asyncio.gather(*calls)
+            return time.monotonic() - began, sum(len(reply.tokens) for reply in replies)
 
 
 def bare(model: Path, options: dict[str, Any], pipe: Connection) -> None:
@@ -144,7 +139,7 @@ def main() -> None:
             sides["bare"] = exits.enter_context(bare_engine(model, options | {"max_model_len": context}))
         overrides = [f"model.max_seq_len={context}", f"generator.vllm={json.dumps(options)}", *given.overrides]
         address = exits.enter_context(replica_of(folder, overrides))
-        sides["ours"] = lambda requests: asyncio.run(ours(*address, [requests]))[0]
+        sides["ours"] = lambda requests: asyncio.run(ours(*address, requests))
         for run in sides.values():  # warms up
             run([(start, 24) for start, _ in burst(given.row, 64, -1)])
         result = {"row": given.row, "layers": shape.num_hidden_layers, "overrides": given.overrides}

@@ -46,11 +46,7 @@ ROWS = {  # the shape, its prompts' length, its replies' mean length, and the co
     "qwen3-30b": (lambda layers: shapes.qwen_30b(layers, experts=16), 102, 3196, 4096),
     "tiny": (lambda layers: shapes.TINY, 4, 8, 32),
 }
-KERNELS = {
-    "attention": "flash",
-    "matrix products": "gemm|nvjet|cutlass",
-    "copies from the host": "HtoD",
-}
+KERNELS = {"attention": "flash", "matrix products": "gemm|nvjet|cutlass", "copies from the host": "HtoD"}
 
 
 @contextlib.contextmanager

@@ -14,9 +14,7 @@ from slurm_rl.errors import InputError
 from slurm_rl.models.folder import FP8_BLOCK
 from slurm_rl.models.layout import multiplies_in_fp8
 from slurm_rl.trainer.kernels import add_weight_gradient, fused
-from slurm_rl.weights.fp8 import dequantize, quantize
-
-_LARGEST = torch.finfo(torch.float8_e4m3fn).max
+from slurm_rl.weights.fp8 import LARGEST, dequantize, quantize
 
 
 class _InFp8(torch.nn.Module):
@@ -77,8 +75,8 @@ def _product(x_TI: Tensor, small_OI: Tensor, scales: Tensor) -> Tensor:
 
 @fused
 def _stretches(x_NB: Tensor) -> tuple[Tensor, Tensor]:
-    scales_N1 = x_NB.float().abs().amax(1, keepdim=True).clamp(min=1e-30) / _LARGEST
-    return (x_NB / scales_N1).clamp(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn), scales_N1
+    scales_N1 = x_NB.float().abs().amax(1, keepdim=True).clamp(min=1e-30) / LARGEST
+    return (x_NB / scales_N1).clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn), scales_N1
 
 
 @torch.compile(dynamic=False, disable=not torch.cuda.is_available())

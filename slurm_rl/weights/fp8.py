@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from slurm_rl.models.folder import FP8_BLOCK, SCALES
 
-_LARGEST = torch.finfo(torch.float8_e4m3fn).max
+LARGEST = torch.finfo(torch.float8_e4m3fn).max
 
 
 def quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -17,8 +17,8 @@ def quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
     padded = pad(matrix.float(), (0, -columns % FP8_BLOCK, 0, -rows % FP8_BLOCK))
     blocks = padded.unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, FP8_BLOCK))
     largest = blocks.abs().amax((1, 3), keepdim=True)
-    scales = torch.where(largest == 0, 1, largest / _LARGEST)
-    small = (blocks / scales).clamp_(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
+    scales = torch.where(largest == 0, 1, largest / LARGEST)
+    small = (blocks / scales).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
     return small.view(padded.shape)[:rows, :columns].contiguous(), scales[:, 0, :, 0].contiguous()
 
 
