@@ -144,6 +144,6 @@ def burst_s(config: Config, sizes: Sizes, card: Card, lengths: Lengths, requests
         batch = count / turns if turns else 0
         reading_s = weights * (1 - in_experts * unchosen**batch) / rate
         gpu_s = max(reading_s, 2 * spec.matrix_weights * batch / tp / MATRIX_SHARE / card.flops) + gaps_s
-        gpu_s += batch * context * sizes.cache_bytes(tp) / rate
+        gpu_s += batch * context * sizes.cache_bytes(tp) / rate  # a cache in FP8 has shown no gain in speed
         seconds += turns * max(gpu_s, host_s + batch * (REQUEST_S - plain * SHORT_CUT_S)) * lengths.reach / len(running)
     return seconds
