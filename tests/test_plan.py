@@ -65,6 +65,12 @@ def test_times_that_it_was_not_fitted_to_are_within_a_fifth():
     assert [burst_s, recomputing_s, step_s] == pytest.approx([47.05, 21.61, 10.25], rel=0.2)
 
 
+def test_a_burst_with_experts_is_within_a_fifth(monkeypatch):
+    monkeypatch.setattr(timing, "SHORT_CUT_S", 0)  # as it was measured: without the scheduler's short cuts
+    experts = sizes("Qwen3-30B", num_hidden_layers=12), H100, timing.Lengths(102, 3196, 3994)
+    assert timing.burst_s(llama(), *experts, 128) == pytest.approx(43.1, rel=0.2)
+
+
 def test_a_trainer_that_would_fit_a_step_but_not_its_start_is_warned_of():
     config = llama("launcher.gpu_type=h100 trainer.nodes=16 trainer.recompute_activations=true")
     deeper = sizes("Llama-3.1-8B", num_hidden_layers=44)  # 10.6 billion weights, of 8 bytes each while it starts
