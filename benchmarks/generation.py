@@ -2,7 +2,8 @@
 
 python benchmarks/generation.py llama-8b|qwen3-30b|llama-1b [key=value ...] [--requests 128 512] [--bare]
 
-All requests of a burst are sent at once, and it is timed until its longest reply has ended.
+All requests of a burst are sent at once, and it is timed until its longest reply has ended. `--profile 1 128` then
+shows the kernels of a step with that many requests, each as long as a burst's are for its average token.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import kernels
 import shapes
 
 from slurm_rl.config import load_config
@@ -34,6 +36,8 @@ ROWS = {  # the shape, its prompts' length, its replies' mean length, and the co
     "llama-1b": (shapes.LLAMA_1B, 64, 256, 1088),
     "tiny": (shapes.TINY, 4, 8, 32),
 }
+PROFILER = {"profiler": "torch", "delay_iterations": 80, "max_iterations": 20, "ignore_frontend": True}
+PROFILER |= {"torch_profiler_with_stack": False, "torch_profiler_dump_cuda_time_total": False}
 Burst = list[tuple[list[int], int]]  # prompts, and their replies' lengths
 Side = Callable[[Burst], tuple[float, int]]
 
@@ -72,6 +76,19 @@ async def ours(url: str, secret: str, requests: Burst) -> tuple[float, int]:
             calls = (route.generate(prompt, Sampling(most, 1.0, [], at)) for at, (prompt, most) in enumerate(requests))
             replies = await asyncio.gather(*calls)
             return time.monotonic() - began, sum(len(reply.tokens) for reply in replies)
+
+
+async def profile(url: str, secret: str, row: str, count: int, traces: Path) -> dict[str, Any]:
+    """In milliseconds. Profiling slows the host, so it overstates the idle time."""
+    (shape, prompt, *_), lengths = ROWS[row], [length for _, length in burst(row, 512, 0)]
+    context, steps = prompt + sum(one**2 for one in lengths) // (2 * sum(lengths)), PROFILER["max_iterations"]
+    delay, words = PROFILER["delay_iterations"], range(2, shape.vocab_size)
+    async with open_session(secret) as session:
+        await session.post(f"{url}/start_profile", raise_for_status=True)
+        await ours(url, secret, [(random.choices(words, k=context - delay), delay + 2 * steps) for _ in range(count)])
+        await session.post(f"{url}/stop_profile", raise_for_status=True)
+    trace = max(traces.glob("*.gz"), key=os.path.getmtime)
+    return {"requests": count, "context": context} | kernels.by_kind(trace, 1000 / steps)
 
 
 def bare(model: Path, options: dict[str, Any], pipe: Connection) -> None:
@@ -126,6 +143,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, nargs="*", default=[128, 512], help="in each burst")
     parser.add_argument("--cache-gib", type=float, default=30, help="of each side; 512 requests of llama-8b need 27")
     parser.add_argument("--bare", action="store_true")
+    parser.add_argument("--profile", type=int, nargs="+", default=[], metavar="REQUESTS")
     given = parser.parse_intermixed_args()
     shape, _, _, context = ROWS[given.row]
     options = {"kv_cache_memory_bytes": int(given.cache_gib * 2**30), "gpu_memory_utilization": 0.1}
@@ -137,13 +155,17 @@ def main() -> None:
         model = shapes.save_hollow(folder / "model", shape)
         if given.bare:
             sides["bare"] = exits.enter_context(bare_engine(model, options | {"max_model_len": context}))
+        if given.profile:
+            options |= {"profiler_config": PROFILER | {"torch_profiler_dir": str(folder / "traces")}}
         overrides = [f"model.max_seq_len={context}", f"generator.vllm={json.dumps(options)}", *given.overrides]
         address = exits.enter_context(replica_of(folder, overrides))
         sides["ours"] = lambda requests: asyncio.run(ours(*address, requests))
         for run in sides.values():  # warms up
             run([(start, 24) for start, _ in burst(given.row, 64, -1)])
         result = {"row": given.row, "layers": shape.num_hidden_layers, "overrides": given.overrides}
-        print(json.dumps(result | measure(sides, given.row, given.requests)), flush=True)
+        result |= measure(sides, given.row, given.requests)
+        steps = [asyncio.run(profile(*address, given.row, count, folder / "traces")) for count in given.profile]
+        print(json.dumps(result | {"step_ms": steps}), flush=True)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,9 @@ collectives take no time.
 """
 
 import argparse
-import collections
 import contextlib
 import json
 import random
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +20,7 @@ from unittest import mock
 import slurm_rl.trainer  # noqa: F401  (adapts Megatron-Core, so it comes first)
 
 # isort: split
+import kernels
 import shapes
 import torch
 import torch.distributed as dist
@@ -35,7 +34,7 @@ from slurm_rl.rundir.batch import Update
 from slurm_rl.trainer import speed
 from slurm_rl.trainer.logprobs import Head, token_logprobs
 from slurm_rl.trainer.packing import shared_lengths
-from slurm_rl.trainer.policy import Policy
+from slurm_rl.trainer.policy import MicroBatch, Policy
 from slurm_rl.trainer.ranks import start_ranks
 from slurm_rl.trainer.shards import Shards
 from slurm_rl.trainer.step import train_step
@@ -46,7 +45,6 @@ ROWS = {  # the shape, its prompts' length, its replies' mean length, and the co
     "qwen3-30b": (lambda layers: shapes.qwen_30b(layers, experts=16), 102, 3196, 4096),
     "tiny": (lambda layers: shapes.TINY, 4, 8, 32),
 }
-KERNELS = {"attention": "flash", "matrix products": "gemm|nvjet|cutlass", "copies from the host": "HtoD"}
 
 
 @contextlib.contextmanager
@@ -68,16 +66,13 @@ def make_up_weights(shards: Shards, _folder: Path) -> None:
         shard.parameter.normal_(float(shard.parameter.ndim == 1), 0.02)
 
 
-def profile(step: Callable[[], dict[str, float]]) -> dict[str, Any]:
-    """Seconds of the GPU's time in one update, by kind of kernel."""
+def profile(work: Callable[[], Any]) -> dict[str, Any]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:
-        seconds = step()["train_s"]
-    kinds, others = collections.Counter[str](), collections.Counter[str]()
-    for event in recorded.key_averages():
-        kind = next((kind for kind, pattern in KERNELS.items() if re.search(pattern, event.key)), "others")
-        kinds[kind] += event.device_time_total / 1e6
-        others[event.key[:150]] += event.device_time_total / 1e6 * (kind == "others")
-    return {**kinds, "idle": seconds - kinds.total(), "largest others": dict(others.most_common(14))}
+        work()
+        torch.cuda.synchronize()
+    with tempfile.TemporaryDirectory() as folder:
+        recorded.export_chrome_trace(str(trace := Path(folder, "trace.json.gz")))
+        return kernels.by_kind(trace)
 
 
 def head_memory() -> dict[str, float]:
@@ -129,6 +124,11 @@ def measure(row: str, layers: int, ranks: int, settings: Trainer, *, profiled: b
     step([busiest[0], full[0][:1]], 0.01)  # compiles
     unshared, figures = [step(full) for _ in range(3)], step(busiest, 0.01)
     assert not any(one["skipped_updates"] for one in [*unshared, figures])
+    parts = {
+        "full packs": lambda: step(full),
+        "one update of the row": lambda: step(busiest[:1]),
+        "its log-probs": lambda: policy.logprobs([MicroBatch.of(pack, own.device) for pack in busiest[0]]),
+    }
     peak = torch.cuda.is_available() and speed.peak_flops(torch.cuda.get_device_name())
     return {
         "layers": shape(layers).num_hidden_layers,
@@ -142,7 +142,7 @@ def measure(row: str, layers: int, ranks: int, settings: Trainer, *, profiled: b
         "rows_a_token": sum(map(sum, loads)) / tokens,
         "packs_filled": tokens / limit / sum(len(update) for share in shares for update in share),
         "imbalance": sum(map(max, loads)) / sum(map(fmean, loads)) - 1,
-        "profile_s": profile(lambda: step(full)) if profiled else None,
+        "profile_s": {name: profile(work) for name, work in parts.items()} if profiled else None,
     }
 
 

@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 import torch
+from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
+from torch.nn.functional import rms_norm
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from slurm_rl.trainer import flash
@@ -28,7 +30,9 @@ class PackedAttention(torch.nn.Module):
         if (copies := self._cp // math.gcd(self._cp, k_RHD.shape[1])) > 1:  # so that every rank gets whole heads
             k_RHD, v_RHD = (x_RHD.repeat_interleave(copies, dim=1) for x_RHD in (k_RHD, v_RHD))
         (q_UHD, k_UHD, v_UHD), (cos_UF, sin_UF) = map(packing.all_tokens, (q_RHD, k_RHD, v_RHD)), packing.turns_2UF
-        q_UHD, kv_UHD = _turn(q_UHD, k_UHD, v_UHD, cos_UF, sin_UF, self._latent)
+        return self.of_turned(packing, *_turn(q_UHD, k_UHD, v_UHD, cos_UF, sin_UF, self._latent))
+
+    def of_turned(self, packing: Packing, q_UHD: Tensor, kv_UHD: Tensor) -> Tensor:
         return packing.all_heads(self._attend(packing, q_UHD, *packing.whole_sequences(kv_UHD).chunk(2, dim=1)))
 
     def _attend(self, packing: Packing, q_UHD: Tensor, k_PHD: Tensor, v_PHD: Tensor) -> Tensor:
@@ -49,8 +53,41 @@ class TorchAttention(PackedAttention):
     _tuned = False
 
 
+class OnePassAttention(SelfAttention):
+    """Megatron passes over the projection's output to split it, again to norm it, and we again to turn it."""
+
+    @staticmethod
+    def suits(config: Any) -> bool:
+        """Heads must be whole on each rank from the start, and nothing may come between the passes."""
+        divided = config.context_parallel_size > 1 or config.num_query_groups < config.tensor_model_parallel_size
+        return not (
+            divided
+            or config.attention_output_gate
+            or config.layernorm_zero_centered_gamma
+            or config.recompute_granularity == "selective"
+            or config.fine_grained_activation_offloading
+        )
+
+    def forward(self, hidden_R1D: Tensor, *, packed_seq_params: Packing, **_: Any) -> tuple[Tensor, Tensor | None]:
+        heads = self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head
+        mixed_RGHD = self.linear_qkv(hidden_R1D)[0].squeeze(1).unflatten(1, heads)
+        norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.config.qk_layernorm else ()
+        turned = _split_and_turn(mixed_RGHD, *packed_seq_params.turns_2UF, norms, self.config.layernorm_epsilon)
+        return self.linear_proj(self.core_attention.of_turned(packed_seq_params, *turned).flatten(1)[:, None])
+
+
 @fused
-def _turn(q: Tensor, k: Tensor, v: Tensor, cos_UF: Tensor, sin_UF: Tensor, latent: bool) -> tuple[Tensor, Tensor]:
+def _split_and_turn(
+    mixed_RGHD: Tensor, cos_RF: Tensor, sin_RF: Tensor, norms: tuple[Tensor, ...], eps: float
+) -> tuple[Tensor, Tensor]:
+    """Each of G groups has its queries' heads, then a key's and a value's."""
+    q, k, v = mixed_RGHD.split([mixed_RGHD.shape[2] - 2, 1, 1], dim=2)
+    if norms:
+        q, k = (rms_norm(x, x.shape[-1:], weight, eps) for x, weight in zip((q, k), norms, strict=True))
+    return _turned(q.flatten(1, 2), k.squeeze(2), v.squeeze(2), cos_RF, sin_RF, False)
+
+
+def _turned(q: Tensor, k: Tensor, v: Tensor, cos_UF: Tensor, sin_UF: Tensor, latent: bool) -> tuple[Tensor, Tensor]:
     """The queries, and the keys' heads followed by the values'. Latent attention pairs neighbours at a head's end,
     and all others pair the two halves of its beginning."""
     cos, sin, units = cos_UF[:, None], sin_UF[:, None], 2 * cos_UF.shape[1]
@@ -63,3 +100,6 @@ def _turn(q: Tensor, k: Tensor, v: Tensor, cos_UF: Tensor, sin_UF: Tensor, laten
         return torch.cat([(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype), rest], dim=-1)
 
     return turned(q), torch.cat([turned(k), v], dim=1)
+
+
+_turn = fused(_turned)

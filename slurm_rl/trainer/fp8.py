@@ -4,6 +4,8 @@ blocks, and activations by stretches of a row. Parameters stay in BF16, and so d
 T rows, I units in and O out; N stretches of B units.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +17,19 @@ from slurm_rl.models.folder import FP8_BLOCK
 from slurm_rl.models.layout import multiplies_in_fp8
 from slurm_rl.trainer.kernels import add_weight_gradient, fused
 from slurm_rl.weights.fp8 import LARGEST, dequantize, quantize
+
+_kept: dict[Tensor, tuple[Tensor, Tensor]] | None = None
+
+
+@contextmanager
+def rounding_once() -> Iterator[None]:
+    """For passes without a gradient. Rounded weights wait in the idle buffer of gradients, behind the reference's."""
+    global _kept
+    _kept = {}
+    try:
+        yield
+    finally:
+        _kept = None
 
 
 class _InFp8(torch.nn.Module):
@@ -46,7 +61,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, input_TI: Tensor, weight_OI: Tensor, group: Any) -> Tensor:
         ctx.save_for_backward(input_TI)
         ctx.weight, ctx.group = weight_OI, group
-        return _product(_all_rows(input_TI, group), *_blocks(weight_OI.detach()))
+        return _product(_all_rows(input_TI, group), *_rounded(weight_OI))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
@@ -59,6 +74,16 @@ class _Linear(torch.autograd.Function):
             None,
             None,
         )
+
+
+def _rounded(weight_OI: Any) -> tuple[Tensor, Tensor]:
+    if _kept is None or not weight_OI.requires_grad:
+        return _blocks(weight_OI.detach())
+    if weight_OI not in _kept:
+        small_OI, scales = _blocks(weight_OI.detach())
+        room = weight_OI.main_grad.view(-1).view(small_OI.dtype)[-small_OI.numel() :].view_as(small_OI)
+        _kept[weight_OI] = room.copy_(small_OI), scales
+    return _kept[weight_OI]
 
 
 def _all_rows(x_TI: Tensor, group: Any) -> Tensor:

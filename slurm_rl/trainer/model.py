@@ -19,7 +19,7 @@ from slurm_rl.config.schema import Trainer
 from slurm_rl.errors import InputError
 from slurm_rl.models.spec import ModelSpec
 from slurm_rl.trainer import dispatch, fp8
-from slurm_rl.trainer.attention import PackedAttention, TorchAttention
+from slurm_rl.trainer.attention import OnePassAttention, PackedAttention, TorchAttention
 from slurm_rl.trainer.delta_net import DeltaNet
 from slurm_rl.trainer.experts import Experts
 from slurm_rl.trainer.layers import Norm, WholeLinear
@@ -96,6 +96,8 @@ class _Parts(LocalSpecProvider):
         else:
             attention.linear_qkv = self._column
             attention.q_layernorm = attention.k_layernorm = Norm if config.qk_layernorm else None
+            if OnePassAttention.suits(config):
+                own.self_attention.module = OnePassAttention
         return layer
 
 
@@ -130,7 +132,8 @@ def _transformer_config(spec: ModelSpec, settings: Trainer, ranks: Ranks) -> Tra
         "moe_router_load_balancing_type": "none",
         "moe_grouped_gemm": False,
         "calculate_per_token_loss": True,  # sum the gradients of micro-batches and ranks; do not average them
-        "finalize_model_grads_func": finalize_model_grads,
+        # Given a count of tokens, it would pass over all gradients to divide by it. Our loss is already normalised.
+        "finalize_model_grads_func": lambda models, _count, **named: finalize_model_grads(models, None, **named),
     }
     if parallel.pp > 1:  # in Megatron's notation: the embedding, each piece's layers, and the loss
         counts = parallel.chunks(spec.transformer["num_layers"])

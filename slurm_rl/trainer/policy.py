@@ -22,7 +22,7 @@ from slurm_rl.algorithms.losses import Sequences
 from slurm_rl.config.schema import Trainer
 from slurm_rl.models import load_spec
 from slurm_rl.rundir.batch import Pack
-from slurm_rl.trainer import compat
+from slurm_rl.trainer import compat, fp8
 from slurm_rl.trainer.adapters import Adapters
 from slurm_rl.trainer.logprobs import Head, token_logprobs
 from slurm_rl.trainer.memory import Parking, step_from_host
@@ -140,7 +140,7 @@ class Policy:
 
     def logprobs(self, batches: list[MicroBatch]) -> list[Tensor]:
         """Of each micro-batch's valid tokens. Only the last pipeline stage gets any."""
-        with torch.no_grad():
+        with torch.no_grad(), fp8.rounding_once():
             return self._run(batches, lambda index, logprobs_V: (logprobs_V.sum(), logprobs_V), backward=False)
 
     def update(
@@ -189,8 +189,7 @@ class Policy:
     def _run(
         self, batches: list[MicroBatch], loss: Callable[[int, Tensor], tuple[Tensor, Tensor]], *, backward: bool
     ) -> list[Tensor]:
-        # Megatron would divide by this count. It is 0 because the loss is already normalised.
-        no_tokens = torch.zeros((), dtype=torch.int, device=self.ranks.device)
+        no_tokens = torch.zeros((), dtype=torch.int, device=self.ranks.device)  # or Megatron averages the packs
 
         parallel, count = self.ranks.parallel, len(batches)
         if parallel.vpp > 1:  # the interleaved schedule takes whole rounds
