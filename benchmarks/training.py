@@ -94,6 +94,7 @@ def head_memory() -> dict[str, float]:
 
 def measure(row: str, layers: int, ranks: int, settings: Trainer, *, profiled: bool) -> dict[str, Any]:
     (shape, prompt, mean, context), rng = ROWS[row], random.Random(0)
+    settings = settings.model_copy(update={"micro_batch_tokens": (limit := settings.micro_batch_tokens or context)})
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(Shards, "load", make_up_weights):
         shape(layers).save_pretrained(folder)
         own = start_ranks(FakeStore(), 0, ranks, 0, settings.parallel, 600)
@@ -111,7 +112,7 @@ def measure(row: str, layers: int, ranks: int, settings: Trainer, *, profiled: b
     def rows(update: Update) -> int:
         return sum(len(pack.tokens_T) - int(shared_lengths(pack).sum()) for pack in update)
 
-    prompts, limit = [words(prompt) for _ in range(64)], settings.micro_batch_tokens or context
+    prompts = [words(prompt) for _ in range(64)]
     samples = [
         sample(prompts[at // 32], one) for at, one in enumerate(shapes.reply_lengths(2048, mean, context - prompt))
     ]
@@ -121,7 +122,7 @@ def measure(row: str, layers: int, ranks: int, settings: Trainer, *, profiled: b
     tokens = sum(len(episode.prompt + episode.reply) for episode, _ in samples)
 
     (full,) = pack_batch([sample(words(1), context - 1) for _ in range(8)], 8, 1, limit)
-    step([busiest[0], full[0][:1]], 0.01)  # compiles
+    step([busiest[0][:5], full[0][:1]], 0.01)  # compiles
     unshared, figures = [step(full) for _ in range(3)], step(busiest, 0.01)
     assert not any(one["skipped_updates"] for one in [*unshared, figures])
     parts = {

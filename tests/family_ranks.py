@@ -19,6 +19,17 @@ from slurm_rl.trainer.step import train_step
 from slurm_rl.weights.plan import plan_buckets
 
 
+def joined(policy, case):
+    """Enough packs for a pipeline to join some, and of which every third token is masked."""
+    (packs,) = pack_batch(case.samples * 4, 100, 1, case.trainer.micro_batch_tokens)[0]
+    batches = [MicroBatch.of(pack, policy.ranks.device) for pack in (2 * packs)[:17]]
+    batches = [one.only(one.positions_V % 3 > 0) for one in batches]
+    alone, passes = [found.cpu() for one in batches for found in policy.logprobs([one])], []
+    policy.models[0].register_forward_hook(lambda *_: passes.append(None))
+    together = [found.cpu() for found in policy.logprobs(batches)]
+    return {"error": None, "alone": alone, "together": together, "passes": len(passes)}
+
+
 def run(case, ranks, folder):
     parallel, result = ranks.parallel, {"metrics": [], "weights": {}}
     policy = Policy(case.model, case.trainer.model_copy(update={"parallel": parallel}), ranks, 1.0, reference=True)
@@ -37,6 +48,8 @@ def run(case, ranks, folder):
         return sum(one.untyped_storage().nbytes() for one in tensors if one.device == ranks.device)
 
     result["before"] = logprobs()
+    if folder.name == "joined":
+        return result | joined(policy, case)
     replicas = dist.get_world_size() // parallel.tp // parallel.cp // parallel.pp
     for _ in range(case.steps):
         policy.parking.fetch()

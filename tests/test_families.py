@@ -133,7 +133,12 @@ def root(tmp_path_factory):
         plan["one"][f"bf16 {family}"] = case(family, precision="bf16")
     plan["one"]["bf16 qwen3_moe"] = case("qwen3_moe", samples=replayed, router=router, precision="bf16")
     plan["one"]["bf16 wide"], plan["one"]["fp8 wide"] = (case("wide", precision=one) for one in ("bf16", "fp8"))
+    plan["one"]["fp8 penalised"] = case("wide", 2, precision="fp8", kl_coef=0.1)
     plan["tp"]["fp8 wide"] = case("wide", precision="fp8", recompute_activations=True)
+    for layout, cases in plan.items():
+        cases["joined"] = case("qwen3_moe", 0, samples=replayed, router=router)
+        if layout in ("all dense", "tp4"):
+            cases["joined"] = case(LAYOUTS[layout][2][0], 0)
     plan["one"]["first lora"] = case("qwen3_moe", lora=LORA)
     for precision in "fp32", "bf16":
         plan["ep"][precision] = case("qwen3_moe", 2, precision=precision, kl_coef=0.1)
@@ -262,6 +267,19 @@ def test_gradients_in_fp8_are_those_of_transformers_but_for_coarser_rounding(roo
     assert 2 * np.median(fine) < np.median(errors) < 0.2 and max(errors) < 0.3
     for name, one in theirs.items():  # rounding has no direction: a part that was lost or counted twice would show
         assert (coarse[name] * one).sum() / one.square().sum() == pytest.approx(1, abs=0.06), name
+
+
+def test_weights_that_are_rounded_once_for_a_pass_are_those_of_that_pass(results):
+    """At first the reference, which is rounded once, has the weights that the update rounds for each pack."""
+    first, second = (result := results("one", "fp8 penalised")).metrics
+    assert first["kl"] < 1e-4 and second["kl"] > 0.01 and (result.after[0] - result.before[0]).abs().mean() > 0.1
+
+
+@pytest.mark.parametrize("layout", CHOSEN)
+def test_packs_that_are_joined_for_a_pass_get_the_logprobs_that_they_get_alone(results, layout):
+    result = results(layout, "joined")
+    torch.testing.assert_close(result.together, result.alone, atol=1e-4, rtol=0)
+    assert result.passes < len(result.alone)
 
 
 @pytest.mark.parametrize("layout", ["one", "all dense"])

@@ -1,6 +1,8 @@
 """What only a GPU can show: BF16 and FP8 kernels, CUDA graphs, and NCCL links that break and form again."""
 
+import functools
 import importlib.util
+import random
 import signal
 
 import families
@@ -10,6 +12,7 @@ import torch
 from jobs import command, errors, launched, metrics, processes, succeed, until, until_training, with_fault
 from rig import PROMPT, serving
 
+from slurm_rl.coordinator.episodes import Filtered
 from slurm_rl.coordinator.pool import Sampling
 from slurm_rl.rundir.run import RunDir
 from slurm_rl.weights.fp8 import dequantize
@@ -77,6 +80,38 @@ def test_a_family_trains_in_step_with_its_replica(config, run, tmp_path, case):
     print(f"{case}: errors", *(f"{one:.4f}" for one in errors(run)), f"kl {metrics(run)[-1]['kl']:.3f}")
     assert len(errors(run)) == 5 and max(errors(run)) < 1.1
     assert metrics(run)[-1]["kl"] > 0.02  # so far from the first weights, a sync that did nothing would show
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])  # the second's head is its embedding
+def test_steady_steps_sample_what_vllms_own_do(tmp_path, monkeypatch, family):
+    """A filter that lets all tokens pass takes a request off our graphs. The cache is so small that some are
+    preempted, and some prompts are computed in pieces."""
+    monkeypatch.setenv("NCCL_HOSTID", "sender")
+    config, rng = tiny.save_config(tmp_path, families.save(tmp_path / "model", family)), random.Random(0)
+    overrides = [f"generator.vllm={GRAPHS}", "generator.vllm.num_gpu_blocks_override=150"]
+    overrides += ["generator.vllm.max_num_batched_tokens=256"]
+    prompts = [rng.choices(range(tiny.VOCAB), k=rng.randint(1, 100)) for _ in range(12)] * 4
+    plain = [Sampling(rng.randint(1, 150), rng.choice([1.0, 1.0, 0.7]), [5], seed) for seed in range(len(prompts))]
+    with serving(config, overrides + with_fault("count-steady-steps")) as rig:
+
+        def replies(samplings):
+            counted = rig.attempt.path / "steady-steps"
+            counted.write_text("")
+            return rig.all(map(rig.replicas[0].generate, prompts, samplings)), len(counted.read_text())
+
+        for seed in 1, 2:
+            rig.sync((model := families.model(family, seed)).state_dict())
+            (ours, steady), (theirs, none) = replies(plain), replies(Filtered(**vars(one)) for one in plain)
+            assert steady > 100 and none == 0
+            gaps = [
+                tiny.reply_logprobs(model, prompt, reply.tokens, one.temperature) - torch.tensor(reply.logprobs)
+                for prompt, one, reply in zip(prompts, plain, ours, strict=True)
+            ]
+            same = [(one, other) for one, other in zip(ours, theirs, strict=True) if one.tokens == other.tokens]
+            print(f"{steady} steady steps, {len(same)} equal replies, gap at most {torch.cat(gaps).abs().max():.4f}")
+            assert torch.cat(gaps).abs().max() < 0.1 and len(same) >= 0.6 * len(prompts)  # a batch's size moves bits
+            assert all(one.logprobs == pytest.approx(other.logprobs, abs=0.05) for one, other in same)
+        assert rig.wait(rig.counter("num_preemptions")) > 0
 
 
 @pytest.mark.parametrize(("ep", "precision"), [(2, "bf16"), (2, "fp8"), (1, "fp8")])
@@ -147,17 +182,19 @@ def test_a_product_in_fp8_is_the_exact_one_of_its_rounded_factors(transposed):
 
     torch.manual_seed(0)
     weight = torch.randn(1536, 1024) * 4 ** torch.randn(12, 8).repeat_interleave(128, 0).repeat_interleave(128, 1)
-    weight, blocks = weight.bfloat16(), fp8._transposed_blocks if transposed else fp8._blocks
+    weight, blocks = weight.bfloat16(), functools.partial(fp8._blocks, transposed=transposed)
     for rows in 16, 1008:
         x = torch.randn(rows, weight.shape[not transposed] // 128, 128)
         x = (1e-9 * x * 4 ** torch.randn(*x.shape[:2], 1)).flatten(1).bfloat16()
         x[3] = 0
-        small, scales = fp8._stretches(x.cuda().view(-1, 128))
+        small, scales = fp8._stretches(x.cuda())
         factors = (
-            (small.float() * scales).view(x.shape).cpu(),
+            (small.float() * scales.T.repeat_interleave(128, 1)).cpu(),
             dequantize(*(one.cpu() for one in blocks(weight.cuda()))),
         )
         for rounded, whole in zip(factors, (x, weight.T if transposed else weight), strict=True):
             assert ((rounded - whole).norm(dim=1) <= whole.float().norm(dim=1) / 16).all()  # half of E4M3's step
         ours, exact = fp8._product(x.cuda(), *blocks(weight.cuda())).cpu(), factors[0].double() @ factors[1].double().T
         assert ((ours - exact).norm(dim=1) <= 2**-8 * exact.norm(dim=1)).all()  # half of BF16's
+        x[5, 7] = torch.nan
+        assert fp8._product(x.cuda(), *blocks(weight.cuda())).isnan().any(1).nonzero().tolist() == [[5]]

@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import vllm
 from torch import Tensor
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -21,6 +22,7 @@ from vllm.model_executor.models.registry import ModelRegistry
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core import EngineCore
 
 from slurm_rl.config.placement import vllm_share
 from slurm_rl.generator.scheduler import WHOLE_REPLY as WHOLE_REPLY
@@ -98,6 +100,22 @@ def hold_tokens_until_the_end() -> None:
         ShortCuts(scheduler)
 
     Scheduler.__init__ = start_with_short_cuts
+
+
+def graph_steady_steps() -> None:
+    """For the runner that 0.26 gives dense models, where it is in the engine's process: in a replica of one GPU."""
+    start = EngineCore.__init__
+
+    def start_with_graphs(engine: Any, *arguments: Any, **named: Any) -> None:
+        start(engine, *arguments, **named)
+        if engine.vllm_config.use_v2_model_runner and (driver := getattr(engine.model_executor, "driver_worker", None)):
+            from slurm_rl.generator.steady import SteadySteps
+
+            if SteadySteps.suit(driver.worker.model_runner):
+                SteadySteps(driver.worker.model_runner)
+
+    if DEVICE == "cuda" and vllm.__version__.startswith("0.26."):
+        EngineCore.__init__ = start_with_graphs
 
 
 def meet_at(arguments: Any, address: tuple[str, int]) -> None:

@@ -18,7 +18,7 @@ from vllm.inputs.engine import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from slurm_rl.generator.guard import Guard
-from slurm_rl.generator.scheduler import WHOLE_REPLY
+from slurm_rl.generator.scheduler import PLAIN_REPLY, WHOLE_REPLY
 
 
 class Front(Guard):
@@ -43,7 +43,8 @@ async def _dispatch(app: Any, scope: Any, receive: Any, send: Any) -> None:
 async def _generate(engine: Any, prompt: list[int], sampling: dict[str, Any], salt: str) -> dict[str, Any]:
     whole = {"output_kind": RequestOutputKind.FINAL_ONLY, "flat_logprobs": True, "detokenize": False}
     settings = SamplingParams(**sampling, **whole, logprobs=0, skip_clone=True)
-    results = engine.generate(tokens_input(prompt, cache_salt=salt), settings, WHOLE_REPLY + uuid.uuid4().hex)
+    kind = PLAIN_REPLY if sampling.keys() <= {"max_tokens", "temperature", "stop_token_ids", "seed"} else WHOLE_REPLY
+    results = engine.generate(tokens_input(prompt, cache_salt=salt), settings, kind + uuid.uuid4().hex)
     (output,) = [result async for result in results][-1].outputs
     answer = {"tokens": list(output.token_ids), "finish_reason": output.finish_reason, "experts": None}
     if output.routed_experts is not None:

@@ -15,6 +15,7 @@ from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import RequestStatus
 
 WHOLE_REPLY = "slurm-rl-"  # begins the id of a request that is not streamed
+PLAIN_REPLY = WHOLE_REPLY + "plain-"  # and that has no setting but a temperature, a seed and its ends
 
 
 @dataclass(slots=True)

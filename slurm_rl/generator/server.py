@@ -21,6 +21,7 @@ from slurm_rl.weights.store import host_store
 
 compat.meet_through_files()
 compat.hold_tokens_until_the_end()
+compat.graph_steady_steps()
 
 
 def main(program: Program) -> None:

@@ -72,7 +72,8 @@ class OnePassAttention(SelfAttention):
         heads = self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head
         mixed_RGHD = self.linear_qkv(hidden_R1D)[0].squeeze(1).unflatten(1, heads)
         norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.config.qk_layernorm else ()
-        turned = _split_and_turn(mixed_RGHD, *packed_seq_params.turns_2UF, norms, self.config.layernorm_epsilon)
+        cos_RF, sin_RF = packed_seq_params.turns_2UF
+        turned = _split_and_turn(mixed_RGHD, cos_RF, sin_RF, norms, self.config.layernorm_epsilon)
         return self.linear_proj(self.core_attention.of_turned(packed_seq_params, *turned).flatten(1)[:, None])
 
 

@@ -4,6 +4,7 @@ blocks, and activations by stretches of a row. Parameters stay in BF16, and so d
 T rows, I units in and O out; N stretches of B units.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,9 +16,13 @@ from torch import Tensor
 from slurm_rl.errors import InputError
 from slurm_rl.models.folder import FP8_BLOCK
 from slurm_rl.models.layout import multiplies_in_fp8
-from slurm_rl.trainer.kernels import add_weight_gradient, fused
+from slurm_rl.trainer.kernels import add_weight_gradient
 from slurm_rl.weights.fp8 import LARGEST, dequantize, quantize
 
+if torch.cuda.is_available():  # a build of torch for CPUs has no Triton
+    from slurm_rl.trainer import fp8_kernels
+
+_SMALL = torch.float8_e4m3fn
 _kept: dict[Tensor, tuple[Tensor, Tensor]] | None = None
 
 
@@ -68,7 +73,7 @@ class _Linear(torch.autograd.Function):
         (input_TI,), grad_TO, group = ctx.saved_tensors, grads[0], ctx.group
         if ctx.needs_input_grad[1]:
             add_weight_gradient(_all_rows(input_TI, group), grad_TO, ctx.weight.main_grad)
-        grad_TI = _product(grad_TO, *_transposed_blocks(ctx.weight.detach()))
+        grad_TI = _product(grad_TO, *_blocks(ctx.weight, transposed=True))
         return (
             tensor_parallel.reduce_scatter_to_sequence_parallel_region(grad_TI, group) if group else grad_TI,
             None,
@@ -78,11 +83,9 @@ class _Linear(torch.autograd.Function):
 
 def _rounded(weight_OI: Any) -> tuple[Tensor, Tensor]:
     if _kept is None or not weight_OI.requires_grad:
-        return _blocks(weight_OI.detach())
+        return _blocks(weight_OI)
     if weight_OI not in _kept:
-        small_OI, scales = _blocks(weight_OI.detach())
-        room = weight_OI.main_grad.view(-1).view(small_OI.dtype)[-small_OI.numel() :].view_as(small_OI)
-        _kept[weight_OI] = room.copy_(small_OI), scales
+        _kept[weight_OI] = _blocks(weight_OI, room=weight_OI.main_grad.view(-1).view(_SMALL)[-weight_OI.numel() :])
     return _kept[weight_OI]
 
 
@@ -91,25 +94,34 @@ def _all_rows(x_TI: Tensor, group: Any) -> Tensor:
 
 
 def _product(x_TI: Tensor, small_OI: Tensor, scales: Tensor) -> Tensor:
-    small_NB, scales_N1 = _stretches(x_TI.detach().reshape(-1, FP8_BLOCK))
+    small_TI, scales_NT = _stretches(x_TI.contiguous())
     if not x_TI.is_cuda:  # the same rounding, without the speed
-        return ((small_NB.float() * scales_N1).view(x_TI.shape) @ dequantize(small_OI, scales).T).to(x_TI.dtype)
-    by_column = scales_N1.view(len(x_TI), -1).T.contiguous().T
-    return torch._scaled_mm(small_NB.view(x_TI.shape), small_OI.T, by_column, scales.T, out_dtype=x_TI.dtype)
+        rounded_TI = small_TI.float() * scales_NT.T.repeat_interleave(FP8_BLOCK, 1)
+        return (rounded_TI @ dequantize(small_OI, scales).T).to(x_TI.dtype)
+    return torch._scaled_mm(small_TI, small_OI.T, scales_NT.T, scales.T, out_dtype=x_TI.dtype)
 
 
-@fused
-def _stretches(x_NB: Tensor) -> tuple[Tensor, Tensor]:
-    scales_N1 = x_NB.float().abs().amax(1, keepdim=True).clamp(min=1e-30) / LARGEST
-    return (x_NB / scales_N1).clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn), scales_N1
+def _stretches(x_TI: Tensor) -> tuple[Tensor, Tensor]:
+    rows, units = x_TI.shape
+    if not x_TI.is_cuda:
+        x_TNB = x_TI.float().view(rows, -1, FP8_BLOCK)
+        scales_TN1 = x_TNB.abs().amax(2, keepdim=True).clamp(min=1e-30) / LARGEST
+        return (x_TNB / scales_TN1).clamp(-LARGEST, LARGEST).to(_SMALL).flatten(1), scales_TN1[..., 0].T
+    small_TI = torch.empty_like(x_TI, dtype=_SMALL)
+    scales_NT = x_TI.new_empty(units // FP8_BLOCK, rows, dtype=torch.float32)
+    fp8_kernels.stretches[math.ceil(rows / 32), len(scales_NT)](x_TI, small_TI, scales_NT, rows, units, 32)
+    return small_TI, scales_NT
 
 
-@torch.compile(dynamic=False, disable=not torch.cuda.is_available())
-def _blocks(weight_OI: Tensor) -> tuple[Tensor, Tensor]:
-    return quantize(weight_OI)
-
-
-@torch.compile(dynamic=False, disable=not torch.cuda.is_available())
-def _transposed_blocks(weight_OI: Tensor) -> tuple[Tensor, Tensor]:
-    small_OI, scales = quantize(weight_OI)
-    return small_OI.T.contiguous(), scales.T.contiguous()
+def _blocks(weight_OI: Tensor, *, transposed: bool = False, room: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    outs, ins = weight_OI.shape
+    shape = (ins, outs) if transposed else (outs, ins)
+    small = weight_OI.new_empty(shape, dtype=_SMALL) if room is None else room.view(shape)
+    if not weight_OI.is_cuda:
+        rounded, scales = quantize(weight_OI.T if transposed else weight_OI)
+        return small.copy_(rounded), scales
+    scales = weight_OI.new_empty([size // FP8_BLOCK for size in shape], dtype=torch.float32)
+    fp8_kernels.blocks[outs // FP8_BLOCK, ins // FP8_BLOCK](
+        weight_OI, small, scales, outs, ins, transposed, num_warps=8
+    )
+    return small, scales

@@ -1,9 +1,9 @@
 """The model under training, with its optimiser: forward passes and updates over packs."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,6 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from slurm_rl.algorithms.losses import Sequences
 from slurm_rl.config.schema import Trainer
 from slurm_rl.models import load_spec
 from slurm_rl.rundir.batch import Pack
@@ -26,52 +25,13 @@ from slurm_rl.trainer import compat, fp8
 from slurm_rl.trainer.adapters import Adapters
 from slurm_rl.trainer.logprobs import Head, token_logprobs
 from slurm_rl.trainer.memory import Parking, step_from_host
+from slurm_rl.trainer.micro_batch import MicroBatch as MicroBatch
 from slurm_rl.trainer.model import build_model
-from slurm_rl.trainer.packing import Packing, to_device
+from slurm_rl.trainer.packing import Packing
 from slurm_rl.trainer.ranks import Ranks
 from slurm_rl.trainer.shards import Shards
 
-
-@dataclass(frozen=True)
-class MicroBatch:
-    """A pack, and on the device what the loss needs of its V valid tokens."""
-
-    pack: Pack
-    tokens_V: Tensor
-    positions_V: Tensor
-    sequences: Sequences
-    gen_V: Tensor
-    advantages_V: Tensor
-
-    @classmethod
-    def of(cls, pack: Pack, device: torch.device) -> "MicroBatch":
-        positions, count = pack.valid_T.nonzero()[0], len(pack.lengths_S)
-
-        def valid(values_T: np.ndarray, dtype: torch.dtype) -> Tensor:
-            return to_device(values_T[positions], dtype, device)
-
-        return cls(
-            pack=pack,
-            tokens_V=valid(pack.tokens_T, torch.int64),
-            positions_V=valid(np.arange(len(pack.tokens_T)), torch.int64),
-            sequences=Sequences(valid(np.arange(count).repeat(pack.lengths_S), torch.int64), count),
-            gen_V=valid(pack.logprobs_T, torch.float32),
-            advantages_V=valid(pack.advantages_T, torch.float32),
-        )
-
-    def only(self, kept_V: Tensor) -> "MicroBatch":
-        """The same pack, with fewer valid tokens."""
-        sequences = Sequences(self.sequences.index_V[kept_V], self.sequences.count)
-        return MicroBatch(
-            self.pack,
-            self.tokens_V[kept_V],
-            self.positions_V[kept_V],
-            sequences,
-            self.gen_V[kept_V],
-            self.advantages_V[kept_V],
-        )
-
-
+JOINED_TOKENS = 16384  # beyond this, the host has no trouble to keep up with the GPU
 _FILLER = Pack(np.array([2]), np.zeros(2, int), np.zeros(2, bool), np.zeros(2), np.zeros(2))
 
 
@@ -140,8 +100,12 @@ class Policy:
 
     def logprobs(self, batches: list[MicroBatch]) -> list[Tensor]:
         """Of each micro-batch's valid tokens. Only the last pipeline stage gets any."""
+        groups = list(itertools.batched(batches, self._packs_at_once(len(batches))))
         with torch.no_grad(), fp8.rounding_once():
-            return self._run(batches, lambda index, logprobs_V: (logprobs_V.sum(), logprobs_V), backward=False)
+            joined = list(map(MicroBatch.joined, groups))
+            found = self._run(joined, lambda index, logprobs_V: (logprobs_V.sum(), logprobs_V), backward=False)
+        sizes = ([len(batch.tokens_V) for batch in group] for group in groups)
+        return [part_V for whole_V, own in zip(found, sizes, strict=False) for part_V in whole_V.split(own)]
 
     def update(
         self, batches: list[MicroBatch], loss: Callable[[int, Tensor], tuple[Tensor, Tensor]], lr: float
@@ -181,6 +145,16 @@ class Policy:
         yield
         for parameter, data in zip(parameters, own, strict=True):
             parameter.data = data
+
+    def _packs_at_once(self, count: int) -> int:
+        """Without a gradient, one layer's activations exist at a time, so several packs fit where an update has one.
+        All ranks get the same answer."""
+        settings, stages = self._settings, self.ranks.parallel.pp
+        fitting = min(4, self.spec.transformer["num_layers"] // stages)
+        if self.models[0].config.recompute_granularity:  # an update then holds little more than one layer's too
+            fitting = min(fitting, 1 if self.spec.experts else 2)
+        flowing = count // (8 * (stages - 1)) if stages > 1 else count  # or a pipeline is mostly filling and draining
+        return max(1, min(fitting, flowing, JOINED_TOKENS // (settings.micro_batch_tokens or JOINED_TOKENS)))
 
     def _on_host(self, parameter: Tensor) -> Tensor:
         copy = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu", pin_memory=parameter.is_cuda)

@@ -12,7 +12,8 @@ from slurm_rl.algorithms.losses import STATISTICS, Logprobs, Totals, policy_loss
 from slurm_rl.config.schema import Algorithm, Trainer
 from slurm_rl.rundir.batch import Update
 from slurm_rl.trainer import speed
-from slurm_rl.trainer.policy import MicroBatch, Policy
+from slurm_rl.trainer.micro_batch import MicroBatch
+from slurm_rl.trainer.policy import Policy
 from slurm_rl.trainer.ranks import Ranks
 
 

@@ -162,3 +162,15 @@ if fault == "broken-engine" and sys.orig_argv[1] == "-Pc" and os.environ.get("SL
 
 if fault == "dead-node" and "-gpu-" in program and os.environ["SLURMD_NODENAME"] == "n3":
     os.abort()
+
+if fault == "count-steady-steps" and "--multiprocessing-fork" in sys.orig_argv:
+    from slurm_rl.generator.steady import _Output
+
+    get_output = _Output.get_output
+
+    def get_output_counting(self):
+        with open(attempt / "steady-steps", "a") as file:
+            file.write(".")
+        return get_output(self)
+
+    _Output.get_output = get_output_counting
