@@ -88,7 +88,7 @@ def test_steady_steps_sample_what_vllms_own_do(tmp_path, monkeypatch, family):
     preempted, and some prompts are computed in pieces."""
     monkeypatch.setenv("NCCL_HOSTID", "sender")
     config, rng = tiny.save_config(tmp_path, families.save(tmp_path / "model", family)), random.Random(0)
-    overrides = [f"generator.vllm={GRAPHS}", "generator.vllm.num_gpu_blocks_override=150"]
+    overrides = [f"generator.vllm={GRAPHS}", "generator.vllm.num_gpu_blocks_override=60"]
     overrides += ["generator.vllm.max_num_batched_tokens=256"]
     prompts = [rng.choices(range(tiny.VOCAB), k=rng.randint(1, 100)) for _ in range(12)] * 4
     plain = [Sampling(rng.randint(1, 150), rng.choice([1.0, 1.0, 0.7]), [5], seed) for seed in range(len(prompts))]
