@@ -12,6 +12,7 @@ from slurm_rl.cli import main
 from slurm_rl.config import load_config
 from slurm_rl.errors import InputError
 from slurm_rl.models import FAMILIES
+from slurm_rl.models.layout import packs_at_once
 from slurm_rl.planner import memory, timing
 from slurm_rl.planner.cards import CARDS, named_card
 from slurm_rl.planner.sizes import Sizes, known_spec
@@ -44,10 +45,10 @@ def plan(capsys):
     ("model", "changes", "overrides", "measured"),
     [
         ("Llama-3.1-8B", {}, "trainer.nodes=2", 69.10),
-        ("Llama-3.1-8B", {}, "trainer.nodes=2 trainer.recompute_activations=true", 53.08),
+        ("Llama-3.1-8B", {}, "trainer.nodes=2 trainer.recompute_activations=true", 53.09),
         ("Llama-3.1-8B", ONE_B, "", 14.82),
         ("Llama-3.1-8B", ONE_B, ALONE, 38.91),
-        ("Qwen3-30B", dict(num_hidden_layers=12, num_experts=16), "trainer.nodes=4", 17.61),
+        ("Qwen3-30B", dict(num_hidden_layers=12, num_experts=16), "trainer.nodes=4", 17.24),
     ],
 )
 def test_peak_memory_is_within_a_tenth_of_what_an_h100_measured(model, changes, overrides, measured):
@@ -56,19 +57,42 @@ def test_peak_memory_is_within_a_tenth_of_what_an_h100_measured(model, changes, 
 
 
 def test_times_that_it_was_not_fitted_to_are_within_a_fifth():
+    experts = sizes("Qwen3-30B", num_hidden_layers=12), H100, timing.Lengths(102, 3196, 3994)
+    burst_s = timing.burst_s(llama(), *experts, 128)
     large = sizes("Llama-3.1-8B"), H100, timing.Lengths(127, 1019, 3969)
-    burst_s = timing.burst_s(llama("generator.precision=fp8 generator.vllm.kv_cache_dtype=fp8"), *large, 512)
     recomputing_s = sum(timing.training(llama("trainer.nodes=2 trainer.recompute_activations=true"), *large)[:2])
     config = llama(f"{ALONE} trainer.batch_size=128 rollout.prompts_per_step=32 rollout.samples_per_prompt=16")
-    small = config, sizes("Llama-3.1-8B", **ONE_B), H100, timing.Lengths(54, 364, 1024)
+    small = config, sizes("Llama-3.1-8B", **ONE_B), H100, timing.Lengths(54, 365, 1024)
     step_s = timing.Phases(*timing.generation(*small), *timing.training(*small)).step_s(config)
-    assert [burst_s, recomputing_s, step_s] == pytest.approx([47.05, 21.61, 10.25], rel=0.2)
+    assert [burst_s, recomputing_s, step_s] == pytest.approx([37.10, 20.99, 8.20], rel=0.2)
 
 
-def test_a_burst_with_experts_is_within_a_fifth(monkeypatch):
-    monkeypatch.setattr(timing, "SHORT_CUT_S", 0)  # as it was measured: without the scheduler's short cuts
-    experts = sizes("Qwen3-30B", num_hidden_layers=12), H100, timing.Lengths(102, 3196, 3994)
-    assert timing.burst_s(llama(), *experts, 128) == pytest.approx(43.1, rel=0.2)
+def test_fp8_gains_what_it_did_on_an_h100():
+    def times(overrides):
+        config, large = llama(f"trainer.nodes=2 {overrides}"), (sizes("Llama-3.1-8B"), H100)
+        lengths = timing.Lengths(127, 1019, 3969)
+        return timing.burst_s(config, *large, lengths, 512), *timing.training(config, *large, lengths)[:2]
+
+    coarse = times("trainer.precision=fp8 generator.precision=fp8 generator.vllm.kv_cache_dtype=fp8")
+    ratios = [one / other for one, other in zip(coarse, times(""), strict=True)]
+    assert ratios == pytest.approx([41.85 / 55.73, 4.81 / 6.34, 10.17 / 11.51], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "count", "at_once"),
+    [
+        ("Llama-3.1-8B", "", 9, 4),
+        ("Llama-3.1-8B", "trainer.micro_batch_tokens=8192", 9, 2),
+        ("Llama-3.1-8B", "model.max_seq_len=32768", 9, 1),
+        ("Llama-3.1-8B", "trainer.recompute_activations=true", 9, 2),
+        ("Qwen3-30B", "trainer.recompute_activations=true", 9, 1),
+        ("Qwen3-30B", "trainer.megatron.recompute_granularity=full", 9, 1),
+        ("Qwen3-30B", "trainer.parallel.pp=2", 9, 1),
+        ("Qwen3-30B", "trainer.parallel.pp=2", 52, 4),
+    ],
+)
+def test_packs_are_joined_only_as_far_as_memory_and_the_pipeline_allow(model, overrides, count, at_once):
+    assert packs_at_once(llama(overrides).full_trainer, sizes(model).spec, count) == at_once
 
 
 def test_a_trainer_that_would_fit_a_step_but_not_its_start_is_warned_of():

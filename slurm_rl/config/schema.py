@@ -255,3 +255,8 @@ class Config(Section):
     @property
     def micro_batch_tokens(self) -> int:
         return self.trainer.micro_batch_tokens or self.model.max_seq_len
+
+    @property
+    def full_trainer(self) -> Trainer:
+        """With the size of a pack filled in."""
+        return self.trainer.model_copy(update={"micro_batch_tokens": self.micro_batch_tokens})

@@ -10,6 +10,7 @@ from slurm_rl.models.folder import FP8_BLOCK
 from slurm_rl.models.spec import ModelSpec
 
 _Rule = tuple[str, int, int, str]  # a key, its size, and the number and name of what it must divide
+JOINED_TOKENS = 16384  # with so many in a pass, the host keeps up with the GPU
 
 
 def check_layout(config: Config, spec: ModelSpec) -> None:
@@ -42,6 +43,17 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
         _check_blocks(generator.parallel, spec)
     if fixed := sorted(trainer.megatron.keys() & spec.transformer.keys()):
         raise InputError(f"trainer.megatron.{fixed[0]}: comes from the config.json of {name}; remove it")
+
+
+def packs_at_once(trainer: Trainer, spec: ModelSpec, count: int) -> int:
+    """Of `count`, in a pass without a gradient. That holds one layer's activations at a time, so several packs fit
+    where an update has one. Every rank gets the same answer."""
+    stages = trainer.parallel.pp
+    fitting = min(4, spec.transformer["num_layers"] // stages)
+    if trainer.recompute_activations or trainer.megatron.get("recompute_granularity"):  # an update holds less too
+        fitting = min(fitting, 1 if spec.experts else 2)
+    flowing = count // (8 * (stages - 1)) if stages > 1 else count  # or a pipeline is mostly filling and draining
+    return max(1, min(fitting, flowing, JOINED_TOKENS // (trainer.micro_batch_tokens or JOINED_TOKENS)))
 
 
 def quantized(spec: ModelSpec) -> set[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from slurm_rl.config import Config
 from slurm_rl.config.placement import place
+from slurm_rl.models.layout import fp8_share, packs_at_once
 from slurm_rl.planner import memory
 from slurm_rl.planner.cards import Card
 from slurm_rl.planner.sizes import Sizes
@@ -12,10 +13,13 @@ from slurm_rl.planner.sizes import Sizes
 MATRIX_SHARE, ATTENTION_SHARE, HOPPER_ATTENTION_SHARE = 0.69, 0.185, 0.355  # of the peak
 OTHER_TRAFFIC = 7.5  # bytes that the small kernels move, for each that is saved
 FORWARD = 0.32  # a log-prob pass, of the time of a training pass
+FP8_GAIN = 0.12, 0.24  # the share of a training pass, and of a log-prob pass, that FP8 saves
 LAUNCH_S = {False: 0.004, True: 0.012}  # the host's time for a pack in one layer, without experts and with them
 DECODE_SHARE, LAYER_S = 0.88, 60e-6  # of the memory's rate; the gaps between a layer's kernels
 HOST_S, REQUEST_S = 0.004, 55e-6  # vLLM's engine, for a step and for each request in it
 SHORT_CUT_S = 35e-6  # what our short cuts take off the latter
+STEADY_S = 0.0035  # and what our graphs take off the former
+FP8_CACHE = 0.7  # the time to read a cache in FP8, of that for BF16
 EAGER_LAYER_S, ALL_REDUCE_S = 1e-3, {True: 10e-6, False: 60e-6}  # without CUDA graphs; within NVLink and beyond
 HOST_RATE = 25e9  # bytes a second, to pinned memory
 
@@ -91,8 +95,13 @@ def training(config: Config, sizes: Sizes, card: Card, lengths: Lengths) -> tupl
     slowest = max(stages, key=lambda parts: sum(bool(one.saved) for one in parts))
     layers = [one for one in slowest if one.saved]
     pack_s = rows * token_s * len(layers) / shape["num_layers"] / ranks
-    pack_s = max(pack_s, sum(LAUNCH_S[bool(one.experts)] for one in layers))
-    pass_s = pack_s * (packs + (parallel.pp - 1) / parallel.vpp)
+    launch_s, joined = (
+        sum(LAUNCH_S[bool(one.experts)] for one in layers),
+        packs_at_once(config.full_trainer, spec, packs),
+    )
+    in_fp8, bubble = trainer.precision == "fp8" and fp8_share(spec, parallel.tp), (parallel.pp - 1) / parallel.vpp
+    pass_s = max(pack_s * (1 - in_fp8 * FP8_GAIN[0]), launch_s) * (packs + bubble)
+    forward_s = FORWARD * max(pack_s * (1 - in_fp8 * FP8_GAIN[1]), launch_s / joined) * (packs + joined * bubble)
 
     dense, experts = memory.trained(config, slowest)
     peers = placement.trainer.gpus // parallel.pp
@@ -110,7 +119,7 @@ def training(config: Config, sizes: Sizes, card: Card, lengths: Lengths) -> tupl
         sync_s += 2 * resting * memory.GIB / HOST_RATE
     train_s = updates * (pass_s * (1 + FORWARD * trainer.recompute_activations) + adam_s)
     reference_s = 2 * (dense + experts) / HOST_RATE * bool(algorithm.kl_coef)
-    return passes * pass_s * FORWARD + reference_s, train_s, sync_s
+    return passes * forward_s + reference_s, train_s, sync_s
 
 
 def generation(config: Config, sizes: Sizes, card: Card, lengths: Lengths) -> tuple[float, float]:
@@ -134,9 +143,12 @@ def burst_s(config: Config, sizes: Sizes, card: Card, lengths: Lengths, requests
     in_experts = sum(one.experts for one in sizes.layers) / sizes.weights
     unchosen = 1 - spec.transformer.get("moe_router_topk", 0) / (spec.experts or 1)
     gaps_s = layers * (LAYER_S + 2 * (tp > 1) * ALL_REDUCE_S[tp <= card.domain])
-    host_s = HOST_S + layers * EAGER_LAYER_S * bool(options.get("enforce_eager"))
     room, running, seconds = max(memory.cache_tokens(config, sizes, card), 1), lengths.running(), 0.0
     plain = not (spec.recurrent or config.trainer.router.replay or config.generator.parallel.pp > 1)
+    eager = bool(options.get("enforce_eager"))
+    steady = plain and tp == 1 and card.hopper and not (spec.experts or eager)
+    host_s = HOST_S + eager * layers * EAGER_LAYER_S - steady * STEADY_S
+    cached = sizes.cache_bytes(tp) * (FP8_CACHE if "fp8" in str(options.get("kv_cache_dtype")) else 1)
     most = memory.vllm_number(config, "max_num_seqs", 1024)
     for context, share in running:
         count = requests * share
@@ -144,6 +156,6 @@ def burst_s(config: Config, sizes: Sizes, card: Card, lengths: Lengths, requests
         batch = count / turns if turns else 0
         reading_s = weights * (1 - in_experts * unchosen**batch) / rate
         gpu_s = max(reading_s, 2 * spec.matrix_weights * batch / tp / MATRIX_SHARE / card.flops) + gaps_s
-        gpu_s += batch * context * sizes.cache_bytes(tp) / rate  # a cache in FP8 has shown no gain in speed
+        gpu_s += batch * context * cached / rate
         seconds += turns * max(gpu_s, host_s + batch * (REQUEST_S - plain * SHORT_CUT_S)) * lengths.reach / len(running)
     return seconds

@@ -32,7 +32,7 @@ def main(program: Program) -> None:
     ranks = _meet(program, patience_s)
     policy = Policy(
         Path(program.inputs.model),
-        config.trainer.model_copy(update={"micro_batch_tokens": config.micro_batch_tokens}),
+        config.full_trainer,
         ranks,
         config.rollout.temperature,
         reference=config.algorithm.kl_coef > 0,

@@ -20,6 +20,7 @@ from torch.nn.functional import embedding
 
 from slurm_rl.config.schema import Trainer
 from slurm_rl.models import load_spec
+from slurm_rl.models.layout import packs_at_once
 from slurm_rl.rundir.batch import Pack
 from slurm_rl.trainer import compat, fp8
 from slurm_rl.trainer.adapters import Adapters
@@ -31,7 +32,6 @@ from slurm_rl.trainer.packing import Packing
 from slurm_rl.trainer.ranks import Ranks
 from slurm_rl.trainer.shards import Shards
 
-JOINED_TOKENS = 16384  # beyond this, the host has no trouble to keep up with the GPU
 _FILLER = Pack(np.array([2]), np.zeros(2, int), np.zeros(2, bool), np.zeros(2), np.zeros(2))
 
 
@@ -100,7 +100,7 @@ class Policy:
 
     def logprobs(self, batches: list[MicroBatch]) -> list[Tensor]:
         """Of each micro-batch's valid tokens. Only the last pipeline stage gets any."""
-        groups = list(itertools.batched(batches, self._packs_at_once(len(batches))))
+        groups = list(itertools.batched(batches, packs_at_once(self._settings, self.spec, len(batches))))
         with torch.no_grad(), fp8.rounding_once():
             joined = list(map(MicroBatch.joined, groups))
             found = self._run(joined, lambda index, logprobs_V: (logprobs_V.sum(), logprobs_V), backward=False)
@@ -145,16 +145,6 @@ class Policy:
         yield
         for parameter, data in zip(parameters, own, strict=True):
             parameter.data = data
-
-    def _packs_at_once(self, count: int) -> int:
-        """Without a gradient, one layer's activations exist at a time, so several packs fit where an update has one.
-        All ranks get the same answer."""
-        settings, stages = self._settings, self.ranks.parallel.pp
-        fitting = min(4, self.spec.transformer["num_layers"] // stages)
-        if self.models[0].config.recompute_granularity:  # an update then holds little more than one layer's too
-            fitting = min(fitting, 1 if self.spec.experts else 2)
-        flowing = count // (8 * (stages - 1)) if stages > 1 else count  # or a pipeline is mostly filling and draining
-        return max(1, min(fitting, flowing, JOINED_TOKENS // (settings.micro_batch_tokens or JOINED_TOKENS)))
 
     def _on_host(self, parameter: Tensor) -> Tensor:
         copy = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu", pin_memory=parameter.is_cuda)
