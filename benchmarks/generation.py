@@ -22,8 +22,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import kernels
 import shapes
+from traces import by_kind
 
 from slurm_rl.config import load_config
 from slurm_rl.coordinator.pool import Pool, Replica, Sampling, open_session
@@ -88,7 +88,7 @@ async def profile(url: str, secret: str, row: str, count: int, traces: Path) -> 
         await ours(url, secret, [(random.choices(words, k=context - delay), delay + 2 * steps) for _ in range(count)])
         await session.post(f"{url}/stop_profile", raise_for_status=True)
     trace = max(traces.glob("*.gz"), key=os.path.getmtime)
-    return {"requests": count, "context": context} | kernels.by_kind(trace, 1000 / steps)
+    return {"requests": count, "context": context} | by_kind(trace, 1000 / steps)
 
 
 def bare(model: Path, options: dict[str, Any], pipe: Connection) -> None:

@@ -20,12 +20,12 @@ from unittest import mock
 import slurm_rl.trainer  # noqa: F401  (adapts Megatron-Core, so it comes first)
 
 # isort: split
-import kernels
 import shapes
 import torch
 import torch.distributed as dist
 from megatron.core.distributed import param_and_grad_buffer
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from traces import by_kind
 
 from slurm_rl.config.schema import Algorithm, Trainer
 from slurm_rl.coordinator.episodes import Episode
@@ -72,7 +72,7 @@ def profile(work: Callable[[], Any]) -> dict[str, Any]:
         torch.cuda.synchronize()
     with tempfile.TemporaryDirectory() as folder:
         recorded.export_chrome_trace(str(trace := Path(folder, "trace.json.gz")))
-        return kernels.by_kind(trace)
+        return by_kind(trace)
 
 
 def head_memory() -> dict[str, float]:

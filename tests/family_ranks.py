@@ -69,6 +69,9 @@ def run(case, ranks, folder):
         for (name, shape), piece in zip(plan[number].tensors.items(), flat.split(plan[number].sizes), strict=True):
             result["weights"][name] = piece.view(shape).cpu()
     policy.parking.fetch()
+    if case.algorithm.kl_coef:
+        with policy.as_reference():
+            result["reference"] = [logprobs(), logprobs()]
     return result | {"after": logprobs()}
 
 

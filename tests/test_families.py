@@ -273,6 +273,7 @@ def test_weights_that_are_rounded_once_for_a_pass_are_those_of_that_pass(results
     """At first the reference, which is rounded once, has the weights that the update rounds for each pack."""
     first, second = (result := results("one", "fp8 penalised")).metrics
     assert first["kl"] < 1e-4 and second["kl"] > 0.01 and (result.after[0] - result.before[0]).abs().mean() > 0.1
+    torch.testing.assert_close(result.reference, [result.before] * 2, atol=0, rtol=0)  # they share a buffer with it
 
 
 @pytest.mark.parametrize("layout", CHOSEN)

@@ -67,6 +67,15 @@ def test_times_that_it_was_not_fitted_to_are_within_a_fifth():
     assert [burst_s, recomputing_s, step_s] == pytest.approx([37.10, 20.99, 8.20], rel=0.2)
 
 
+def test_steady_steps_are_counted_only_where_vllm_has_whole_graphs():
+    def saved_s(requests):
+        small = sizes("Llama-3.1-8B", **ONE_B | dict(num_hidden_layers=1)), H100, timing.Lengths(8, 100, 100)
+        piecewise = llama("generator.vllm.compilation_config.cudagraph_mode=PIECEWISE")
+        return timing.burst_s(piecewise, *small, requests) - timing.burst_s(llama(), *small, requests)
+
+    assert saved_s(500) == pytest.approx(100 * timing.STEADY_S) and saved_s(1000) == 0
+
+
 def test_fp8_gains_what_it_did_on_an_h100():
     def times(overrides):
         config, large = llama(f"trainer.nodes=2 {overrides}"), (sizes("Llama-3.1-8B"), H100)

@@ -112,7 +112,8 @@ def graph_steady_steps() -> None:
             from slurm_rl.generator.steady import SteadySteps
 
             if SteadySteps.suit(driver.worker.model_runner):
-                SteadySteps(driver.worker.model_runner)
+                with mock.patch("vllm.utils.jit_monitor._handle_jit_event"):  # it takes the warm-up to be over
+                    SteadySteps(driver.worker.model_runner)
 
     if DEVICE == "cuda" and vllm.__version__.startswith("0.26."):
         EngineCore.__init__ = start_with_graphs

@@ -18,7 +18,7 @@ LAUNCH_S = {False: 0.004, True: 0.012}  # the host's time for a pack in one laye
 DECODE_SHARE, LAYER_S = 0.88, 60e-6  # of the memory's rate; the gaps between a layer's kernels
 HOST_S, REQUEST_S = 0.004, 55e-6  # vLLM's engine, for a step and for each request in it
 SHORT_CUT_S = 35e-6  # what our short cuts take off the latter
-STEADY_S = 0.0035  # and what our graphs take off the former
+STEADY_S, GRAPHED = 0.0035, 512  # and what our graphs take off the former, up to so many requests
 FP8_CACHE = 0.7  # the time to read a cache in FP8, of that for BF16
 EAGER_LAYER_S, ALL_REDUCE_S = 1e-3, {True: 10e-6, False: 60e-6}  # without CUDA graphs; within NVLink and beyond
 HOST_RATE = 25e9  # bytes a second, to pinned memory
@@ -146,8 +146,7 @@ def burst_s(config: Config, sizes: Sizes, card: Card, lengths: Lengths, requests
     room, running, seconds = max(memory.cache_tokens(config, sizes, card), 1), lengths.running(), 0.0
     plain = not (spec.recurrent or config.trainer.router.replay or config.generator.parallel.pp > 1)
     eager = bool(options.get("enforce_eager"))
-    steady = plain and tp == 1 and card.hopper and not (spec.experts or eager)
-    host_s = HOST_S + eager * layers * EAGER_LAYER_S - steady * STEADY_S
+    steady = plain and tp == 1 and card.hopper and not (spec.experts or eager or "compilation_config" in options)
     cached = sizes.cache_bytes(tp) * (FP8_CACHE if "fp8" in str(options.get("kv_cache_dtype")) else 1)
     most = memory.vllm_number(config, "max_num_seqs", 1024)
     for context, share in running:
@@ -157,5 +156,6 @@ def burst_s(config: Config, sizes: Sizes, card: Card, lengths: Lengths, requests
         reading_s = weights * (1 - in_experts * unchosen**batch) / rate
         gpu_s = max(reading_s, 2 * spec.matrix_weights * batch / tp / MATRIX_SHARE / card.flops) + gaps_s
         gpu_s += batch * context * cached / rate
+        host_s = HOST_S + eager * layers * EAGER_LAYER_S - (steady and batch <= GRAPHED) * STEADY_S
         seconds += turns * max(gpu_s, host_s + batch * (REQUEST_S - plain * SHORT_CUT_S)) * lengths.reach / len(running)
     return seconds
