@@ -100,11 +100,21 @@ def test_vllm_serves_the_weights_of_which_each_worker_got_its_share(tmp_path, fa
     whole = 4 * sum(map(math.prod, load_spec(tmp_path / "model").tensors.values()))
     sizes = f"gpus_per_node: {tp * pp}, parallel: {{tp: {tp}, pp: {pp}}}"
     with serving(config, [f"generator={{precision: {precision}, {sizes}}}"]) as rig:
+
+        def replies():
+            """Several: in BF16, one expert that is chosen otherwise moves all the rest of a reply."""
+            found = (rig.wait(rig.replicas[0].generate(PROMPT, Sampling(24, 1.0, [], seed))) for seed in range(1, 9))
+            return [(one.tokens, one.logprobs) for one in found]
+
+        fresh = replies()
         for seed in 1, 2:  # only the first sync is checked with NaN
             received = rig.sync(families.by_expert((model := families.model(family, seed)).state_dict()))
-            (reply,) = rig.all([rig.replicas[0].generate(PROMPT, Sampling(24, 1.0, [], seed=1))])
-            gaps = (tiny.reply_logprobs(model, PROMPT, reply.tokens) - torch.tensor(reply.logprobs)).abs()
+            gaps = [tiny.reply_logprobs(model, PROMPT, tokens) - torch.tensor(theirs) for tokens, theirs in replies()]
+            gaps = torch.cat(gaps).abs()
+            print(f"median gap {gaps.median():.4f}")
             assert gaps.max() < 1e-4 if precision == "fp32" else gaps.median() < 0.03
+        rig.sync(families.by_expert(families.model(family).state_dict()))
+        assert replies() == fresh
     print(family, tp, pp, [round(one / whole, 3) for one in received])
     assert max(received) < most * whole
 
