@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from unittest import mock
 
 import pytest
 from jobs import unpack_stored
@@ -12,7 +13,7 @@ from slurm_rl.cli import main
 from slurm_rl.config import load_config
 from slurm_rl.errors import InputError
 from slurm_rl.models import FAMILIES
-from slurm_rl.models.layout import packs_at_once
+from slurm_rl.models.layout import fp8_share, packs_at_once
 from slurm_rl.planner import memory, timing
 from slurm_rl.planner.cards import CARDS, named_card
 from slurm_rl.planner.sizes import Sizes, known_spec
@@ -166,6 +167,13 @@ def test_a_proposal_keeps_to_the_rest_of_the_config(plan, overrides, gpus):
     proposed = plan("grpo-llama-h100", *overrides.split(), "--gpus", gpus)[1]["overrides"]
     status, again, error = plan("grpo-llama-h100", *overrides.split(), *proposed)
     assert status == 0 and again["gpus"] == gpus, error
+
+
+def test_a_search_counts_the_weights_in_fp8_once_for_each_tp(plan):
+    """DeepSeek-V3 has 45,000, and hundreds of layouts."""
+    with mock.patch("slurm_rl.planner.sizes.fp8_share", wraps=fp8_share) as counting:
+        assert plan("grpo-llama-h100", "trainer.precision=fp8", "--gpus", 32)[0] == 0
+    assert sorted(call.args[1] for call in counting.call_args_list) == [1, 2, 4, 8]
 
 
 @pytest.mark.parametrize("name", [*RECIPES, "mlperf/gb200-256"])

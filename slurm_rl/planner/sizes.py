@@ -3,13 +3,16 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import yaml
 
 from slurm_rl.config.schema import Trainer
 from slurm_rl.models import FAMILIES
+from slurm_rl.models.layout import fp8_share
 from slurm_rl.models.spec import ModelSpec
 
 
@@ -53,6 +56,11 @@ class Sizes:
     @property
     def weights(self) -> int:
         return sum(part.whole + part.divided + part.experts for part in self.parts.values())
+
+    @cached_property
+    def fp8_share(self) -> Callable[[int], float]:
+        """By `tp`. It takes a pass over all weights, and a search asks for it with every layout."""
+        return cache(partial(fp8_share, self.spec))
 
     def stages(self, trainer: Trainer) -> list[list[Part]]:
         parallel, layers = trainer.parallel, iter(self.layers)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from slurm_rl.config import Config
 from slurm_rl.config.placement import place
-from slurm_rl.models.layout import fp8_share, packs_at_once
+from slurm_rl.models.layout import packs_at_once
 from slurm_rl.planner import memory
 from slurm_rl.planner.cards import Card
 from slurm_rl.planner.sizes import Sizes
@@ -95,11 +95,9 @@ def training(config: Config, sizes: Sizes, card: Card, lengths: Lengths) -> tupl
     slowest = max(stages, key=lambda parts: sum(bool(one.saved) for one in parts))
     layers = [one for one in slowest if one.saved]
     pack_s = rows * token_s * len(layers) / shape["num_layers"] / ranks
-    launch_s, joined = (
-        sum(LAUNCH_S[bool(one.experts)] for one in layers),
-        packs_at_once(config.full_trainer, spec, packs),
-    )
-    in_fp8, bubble = trainer.precision == "fp8" and fp8_share(spec, parallel.tp), (parallel.pp - 1) / parallel.vpp
+    launch_s = sum(LAUNCH_S[bool(one.experts)] for one in layers)
+    in_fp8 = sizes.fp8_share(parallel.tp) if trainer.precision == "fp8" else 0.0
+    joined, bubble = packs_at_once(config.full_trainer, spec, packs), (parallel.pp - 1) / parallel.vpp
     pass_s = max(pack_s * (1 - in_fp8 * FP8_GAIN[0]), launch_s) * (packs + bubble)
     forward_s = FORWARD * max(pack_s * (1 - in_fp8 * FP8_GAIN[1]), launch_s / joined) * (packs + joined * bubble)
 
