@@ -1,5 +1,6 @@
 """The batch file: one data-parallel rank's share of a step, packed and ready to train on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -23,14 +24,18 @@ class Pack:
     advantages_T: np.ndarray
     experts_TLK: np.ndarray | None = None  # for router replay: in each of L layers the generator's K experts, or -1
 
+    @classmethod
+    def joined(cls, packs: Sequence["Pack"]) -> "Pack":
+        names = [name for name, values in vars(packs[0]).items() if values is not None]
+        return cls(**{name: np.concatenate([getattr(pack, name) for pack in packs]) for name in names})
+
 
 Update = list[Pack]  # one rank's share of one optimiser step; every rank has as many packs
 
 
 def write_batch(path: Path, updates: list[Update]) -> None:
     packs = [pack for update in updates for pack in update]
-    names = [name for name, values in vars(packs[0]).items() if values is not None]
-    arrays = {name: np.concatenate([getattr(pack, name) for pack in packs]) for name in names}
+    arrays = {name: values for name, values in vars(Pack.joined(packs)).items() if values is not None}
     arrays |= {
         "format": np.array([FORMAT]),
         "pack_sequences": np.array([len(pack.lengths_S) for pack in packs]),

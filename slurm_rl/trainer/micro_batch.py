@@ -49,8 +49,7 @@ class MicroBatch:
             columns.append((one.tokens_V, *places, one.gen_V, one.advantages_V))
             tokens, count = tokens + len(one.pack.tokens_T), count + one.sequences.count
         tokens_V, positions_V, index_V, gen_V, advantages_V = map(torch.cat, zip(*columns, strict=True))
-        arrays = zip(*(vars(one.pack).values() for one in batches), strict=True)
-        pack = Pack(*(None if parts[0] is None else np.concatenate(parts) for parts in arrays))  # type: ignore[arg-type]
+        pack = Pack.joined([one.pack for one in batches])
         return cls(pack, tokens_V, positions_V, Sequences(index_V, count), gen_V, advantages_V)
 
     def only(self, kept_V: Tensor) -> "MicroBatch":
