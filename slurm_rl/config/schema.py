@@ -176,6 +176,10 @@ class Generator(Section):
     def _one_spelling(cls, options: dict[str, Any]) -> dict[str, Any]:
         return {name.lstrip("-").replace("-", "_"): value for name, value in options.items()}
 
+    @property
+    def fp8_cache(self) -> bool:
+        return str(self.vllm.get("kv_cache_dtype")).startswith("fp8")
+
 
 class Weights(Section):
     bucket_mb: PositiveFloat = 256.0

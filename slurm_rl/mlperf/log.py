@@ -119,7 +119,6 @@ def settings(config: Config, train_tasks: int, validation_tasks: int) -> dict[st
     assert mlperf and validation.target
     precisions, generator = {trainer.precision, config.generator.precision}, config.generator.parallel
     plain = "fp32" if precisions == {"fp32"} else "bfloat16"
-    fp8_cache = str(config.generator.vllm.get("kv_cache_dtype")).startswith("fp8")
     temperature = rollout.temperature if validation.temperature is None else validation.temperature
     return {
         "submission_benchmark": BENCHMARK,
@@ -152,7 +151,7 @@ def settings(config: Config, train_tasks: int, validation_tasks: int) -> dict[st
         "context_parallelism": trainer.parallel.cp,
         "expert_parallelism": trainer.parallel.ep,
         "lowest_numerical_precision_in_linear": "fp8" if "fp8" in precisions else plain,
-        "lowest_numerical_precision_in_attn": "fp8" if fp8_cache else plain,
+        "lowest_numerical_precision_in_attn": "fp8" if config.generator.fp8_cache else plain,
         "lowest_numerical_precision_in_comm": plain,
         "generation_backend": "vllm",
         "generation_tensor_parallelism": generator.tp,

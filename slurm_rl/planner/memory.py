@@ -140,5 +140,5 @@ def _of_trainer(config: Config, parts: Parts, card: Card) -> str:
 
 
 def _token_gib(config: Config, sizes: Sizes) -> float:
-    parallel, halved = config.generator.parallel, "fp8" in str(config.generator.vllm.get("kv_cache_dtype"))
+    parallel, halved = config.generator.parallel, config.generator.fp8_cache
     return max(sizes.cache_bytes(parallel.tp), 1) / parallel.pp / (1 + halved) / GIB

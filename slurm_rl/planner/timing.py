@@ -145,7 +145,7 @@ def burst_s(config: Config, sizes: Sizes, card: Card, lengths: Lengths, requests
     plain = not (spec.recurrent or config.trainer.router.replay or config.generator.parallel.pp > 1)
     eager = bool(options.get("enforce_eager"))
     steady = plain and tp == 1 and card.hopper and not (spec.experts or eager or "compilation_config" in options)
-    cached = sizes.cache_bytes(tp) * (FP8_CACHE if "fp8" in str(options.get("kv_cache_dtype")) else 1)
+    cached = sizes.cache_bytes(tp) * (FP8_CACHE if config.generator.fp8_cache else 1)
     most = memory.vllm_number(config, "max_num_seqs", 1024)
     for context, share in running:
         count = requests * share
