@@ -29,6 +29,7 @@ HOOK_SECTIONS = hook_sections.find()
 LORA_LR = 1e-5  # adapters want about ten times the rate of full training
 TIS_BOUND = 2.0
 SCORE_HEAD = "score.weight"  # of a reward model or a critic, as transformers names it
+TOWER = "tower."  # begins the names of a vision tower's parameters
 
 Precision = Literal["auto", "bf16", "fp32", "fp8"]  # auto: bf16 on a GPU, fp32 on a CPU
 WeightUpdate = Literal["drain", "keep_cache", "recompute"]  # what a sync does about running requests
@@ -162,6 +163,8 @@ class Trainer(Section):
     """The router of a model with experts."""
     lora: Lora | None = None
     """Trains LoRA adapters in place of the weights."""
+    train_tower: bool = False
+    """Trains the [vision tower](images.md#train-the-tower) and its projector too. It does not go with `lora`."""
     lr: NonNegativeFloat = 1e-6
     """The peak learning rate. With LoRA, the default is 1e-5."""
     warmup_steps: NonNegativeInt = 0
@@ -203,6 +206,7 @@ class Trainer(Section):
     def trains(self, weight: str) -> bool:
         """Whether the model's parameter of this name changes, and so is in checkpoints."""
         frozen = weight.startswith("mlp.router.") and (self.router.frozen or not weight.endswith(".weight"))
+        frozen = frozen or (weight.startswith(TOWER) and not self.train_tower)
         return weight == SCORE_HEAD or not (self.lora or frozen)
 
 

@@ -53,11 +53,11 @@ class Packing(PackedSeqParams):
     tokens_R: Tensor
     place_T: Tensor  # of each token among this rank's rows, or -1
     row_P: Tensor
-    turns_2NUF: Tensor  # the cosine and sine by which each of N kinds of RoPE turns each of F pairs
+    turns_2UF: list[Tensor]  # for each kind of RoPE, the cosine and sine by which it turns each of its F pairs
     experts_RLK: Tensor | None  # that the generator chose, or -1; only this tensor-parallel rank's shard of R
 
     @classmethod
-    def of(cls, pack: Pack, ranks: Ranks, frequencies_NF: Tensor, alignment: int = 1) -> "Packing":
+    def of(cls, pack: Pack, ranks: Ranks, frequencies_F: list[Tensor], alignment: int = 1) -> "Packing":
         """Lays out a micro-batch. Each tensor-parallel rank gets a multiple of `alignment` rows."""
         tp, cp, count = ranks.parallel.tp, ranks.parallel.cp, len(pack.tokens_T)
         shared_S, padded_S = shared_lengths(pack), pack.lengths_S.copy()
@@ -74,10 +74,8 @@ class Packing(PackedSeqParams):
         def tensor(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
             return to_device(values, dtype, ranks.device)
 
-        experts, angles_NUF = (
-            pack.experts_TLK,
-            tensor(position_P[own_P], torch.float32)[:, None] * frequencies_NF[:, None],
-        )
+        experts, position_U1 = pack.experts_TLK, tensor(position_P[own_P], torch.float32)[:, None]
+        angles_UF = [position_U1 * one for one in frequencies_F]
         return cls(
             qkv_format="thd",
             cu_seqlens_q=tensor(own_bounds, torch.int32),
@@ -89,13 +87,13 @@ class Packing(PackedSeqParams):
             tokens_R=tensor(pack.tokens_T[source_R]),
             place_T=tensor(np.where((place_T >= 0) & (place_T < len(source_R)), place_T, -1)),
             row_P=tensor(row_P),
-            turns_2NUF=torch.stack([angles_NUF.cos(), angles_NUF.sin()]),
+            turns_2UF=[torch.stack([one.cos(), one.sin()]) for one in angles_UF],
             experts_RLK=None if experts is None else tensor(experts[source_R.reshape(tp, -1)[ranks.tp]], torch.int16),
         )
 
     def turns(self, window: int | None) -> Tensor:
         """The cosines and sines for a layer. Those with a window have the last kind of RoPE."""
-        return self.turns_2NUF[:, -1 if window else 0]
+        return self.turns_2UF[-1 if window else 0]
 
     def whole_sequences(self, x_UHD: Tensor) -> Tensor:
         """Each sequence's own rows, with shared rows repeated.

@@ -70,8 +70,8 @@ class Policy:
         self.dtype: torch.dtype = config.params_dtype
         self._step_down = StepDown(self.models, settings, ranks, fallback or Fallback())
         self._alignment = (128 if settings.transformer_engine else 16) if settings.precision == "fp8" else 1
-        ropes = list(filter(None, [self.spec.rope_frequencies, self.spec.window_rope_frequencies]))
-        self._frequencies_NF = torch.tensor(ropes, dtype=torch.float32, device=ranks.device)
+        ropes = [one for one in (self.spec.rope_frequencies, self.spec.window_rope_frequencies) if one is not None]
+        self._frequencies_F = [torch.tensor(one, dtype=torch.float32, device=ranks.device) for one in ropes]
         group = parallel_state.get_tensor_model_parallel_group() if settings.parallel.tp > 1 else None
         self._head = Readout(
             self.spec.vocab_size,
@@ -237,7 +237,7 @@ class Policy:
                 value, result = (loss if index < count else _plain_sum)(batch, *outputs_VO[:, :3].unbind(1), *top)
                 return value, no_tokens, result
 
-            packing = Packing.of(batch.pack, self.ranks, self._frequencies_NF, self._alignment)
+            packing = Packing.of(batch.pack, self.ranks, self._frequencies_F, self._alignment)
             head = partial(self._read_out, batch, packing)
             return model(packing.tokens_R[None], None, None, packed_seq_params=packing, output_processor=head), finish
 
