@@ -205,7 +205,8 @@ class Trainer(Section):
 
     def trains(self, weight: str) -> bool:
         """Whether the model's parameter of this name changes, and so is in checkpoints."""
-        frozen = weight.startswith("mlp.router.") and (self.router.frozen or not weight.endswith(".weight"))
+        frozen = weight in ("mlp.router.choice_bias", "layer_scalar")  # transformers holds them as buffers
+        frozen = frozen or (weight.startswith("mlp.router.") and self.router.frozen)
         frozen = frozen or (weight.startswith(TOWER) and not self.train_tower)
         return weight == SCORE_HEAD or not (self.lora or frozen)
 

@@ -254,7 +254,10 @@ def reloading(worker: Any) -> Iterator[None]:
     for module in worker.model_runner.get_model().modules() if DEVICE == "cpu" else []:
         if hasattr(module, "w2_weight"):  # experts are packed only while their kernel is made; unpacked, they are wrong
             module.quant_method.moe_kernel = None
-    with set_current_vllm_config(worker.vllm_config):  # FP8 experts get a new kernel, which looks for it
+    # A reload would empty the worker's cache of image features but not the scheduler's record of it, and a running
+    # request would then crash. Our requests key that cache by the weights' version.
+    keeping_images = mock.patch.object(worker.model_runner, "reset_encoder_cache")
+    with keeping_images, set_current_vllm_config(worker.vllm_config):  # FP8 experts get a new kernel, which needs it
         yield
     after_reload(worker)
 
