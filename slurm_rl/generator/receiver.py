@@ -16,7 +16,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from slurm_rl.config.schema import GeneratorParallel
 from slurm_rl.errors import RunError
 from slurm_rl.generator import compat
-from slurm_rl.models import load_spec
+from slurm_rl.models import trained_spec
 from slurm_rl.models.folder import SCALES
 from slurm_rl.models.layout import quantized
 from slurm_rl.models.spec import Shape
@@ -52,7 +52,7 @@ class Receiver:
             offers, number = fields["offers"], fields["sync_group"]
             plan = [Bucket(**bucket) for offer in offers for bucket in offer["buckets"]]
             offered = (item for bucket in plan for item in bucket.tensors.items())
-            spec = load_spec(program.inputs.model, program.config.model.family)
+            spec = trained_spec(program.inputs.model, program.config)
             check_offer(offered, spec.tensors)
             if getattr(self.model_config, "word_embeddings_untied_by_checkpoint", False):
                 raise RunError("generator.vllm.load_format: vLLM would keep the stored lm_head for ever; remove it")
@@ -108,7 +108,7 @@ class Receiver:
         """Reads the weights of a step that `slurm-rl eval` evaluates. Those of step 0 are the model's own."""
         with _reporting() as program:
             config, folder = program.config, Path(program.inputs.model)
-            spec, path = load_spec(folder, config.model.family), program.run.evaluated_path(int(step)) / "trainer"
+            spec, path = trained_spec(folder, config), program.run.evaluated_path(int(step)) / "trainer"
             if int(step) and (why := find_damage(path)):
                 raise RunError(f"the checkpoint of step {step} cannot be read: {why}")
             checkpoint = CheckpointReader(path) if int(step) else None

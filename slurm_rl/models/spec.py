@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from slurm_rl.config.schema import SCORE_HEAD
+from slurm_rl.config.schema import SCORE_HEAD, TOWER
 
 ACTIVATIONS = "silu", "gelu", "gelu_pytorch_tanh", "relu2"  # as transformers names them
+EMBEDDING = "embedding.word_embeddings.weight"
 
 Shape = tuple[int, ...]
 Rows = tuple[str, int, int]  # of a Hugging Face tensor: its name, the first row, and how many
@@ -121,10 +122,11 @@ class ModelSpec:
     def matrix_weights(self) -> int:
         """The number of weights that a token is multiplied by.
 
-        The output head counts, tied or not, and the embedding does not.
+        The output head counts, tied or not. Embeddings and a vision tower do not.
         """
         active = self.transformer.get("moe_router_topk", 0)
-        used = [one for one in self.weights if (self.tied or one.place != "first") and (one.expert or -1) < active]
+        used = [one for one in self.weights if (one.expert or -1) < active and not one.name.startswith(TOWER)]
+        used = [one for one in used if "embedding" not in one.name or (self.tied and one.name == EMBEDDING)]
         return sum(math.prod(weight.shape) for weight in used if len(weight.shape) == 2)
 
     def training_flops(self, length: int) -> int:

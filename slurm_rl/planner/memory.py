@@ -33,7 +33,8 @@ def held(config: Config, parts: list[Part]) -> tuple[float, float]:
 
 def trained(config: Config, parts: list[Part]) -> tuple[float, float]:
     if not (lora := config.trainer.lora):
-        return held(config, parts)
+        dense, experts = held(config, parts)
+        return dense - sum(one.tower for one in parts if not config.trainer.train_tower), experts
     experts = sum(one.expert_edges for one in parts) / config.trainer.parallel.ep
     return lora.rank * sum(one.edges for one in parts), lora.rank * experts
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from slurm_rl.config.schema import Trainer
+from slurm_rl.config.schema import TOWER, Trainer
 from slurm_rl.models import FAMILIES
 from slurm_rl.models.layout import fp8_fraction
 from slurm_rl.models.spec import ModelSpec
@@ -21,6 +21,7 @@ class Part:
     """A layer, the embedding or the head. Its weights are counted by how they are divided."""
 
     whole: int = 0
+    tower: int = 0  # of the whole ones, a vision tower's
     divided: int = 0  # by tensor parallelism
     experts: int = 0
     edges: int = 0  # rows and columns of its linear layers but the experts', for LoRA
@@ -39,6 +40,7 @@ class Sizes:
         for weight in spec.weights:
             part, shape = parts[weight.place], weight.shape
             count, edges = math.prod(shape), sum(shape) * weight.linear
+            part.tower += count * weight.name.startswith(TOWER)
             if weight.expert is not None:
                 part.experts, part.expert_edges = part.experts + count, part.expert_edges + edges
             elif weight.split is not None:

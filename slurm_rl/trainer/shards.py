@@ -11,7 +11,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from slurm_rl.config.schema import SCORE_HEAD
-from slurm_rl.models.spec import ModelSpec, Shape, Weight
+from slurm_rl.models.spec import EMBEDDING, ModelSpec, Shape, Weight
 from slurm_rl.trainer.adapters import Adapters
 from slurm_rl.trainer.ranks import Ranks
 from slurm_rl.weights.plan import Bucket
@@ -126,5 +126,5 @@ class Shards:
                 path, _, name = weight.name.format(local).rpartition(".")
                 module = owners[weight.place].get_submodule(path)
                 yield Shard(weight, module.get_parameter(name), module)
-            elif weight.place == "first" and spec.tied and ranks.last_stage:
+            elif weight.name == EMBEDDING and spec.tied and ranks.last_stage:
                 yield Shard(weight, models[-1].output_layer.weight, is_copy=True)
