@@ -244,8 +244,8 @@ def _with_absolute_paths(layer: _Layer) -> dict[str, Any]:
     values = with_rewards(layer.values, layer.folder)
     sources = _lookup(values, ["data", "sources"])
     places = [["data"], *(["data", "sources", name] for name in (sources if isinstance(sources, dict) else ()))]
-    uses = [[*place, use] for place in places for use in ("train", "validation")]
-    others = ["model.name", "model.family", "model.chat_template", "sandbox.images"]
+    uses = [[*place, use] for place in places for use in ("train", "validation", "image_folder")]
+    others = ["model.name", "model.family", "model.chat_template", "trainer.lora.adapter", "sandbox.images"]
     others += ["repair.system_prompt", "repair.user_prompt", "teacher.name", "judge.name", "reward_model.name"]
     teachers = [[*place, "teacher", "name"] for place in places[1:]]
     for *above, key in [*(name.split(".") for name in others), *teachers, *uses]:

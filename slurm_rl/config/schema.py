@@ -122,10 +122,20 @@ class Lora(Section):
     """The rank of the adapters."""
     alpha: PositiveFloat = 32.0
     """Their output is scaled by `alpha / rank`."""
+    adapter: Line | None = None
+    """A PEFT adapter [to go on training](lora.md#start-from-an-adapter), as a folder or a name on the hub. It brings
+    its own ranks, scales and modules."""
+    digest: Line | None = None
+    """Identifies the content of `adapter`. The launch writes it. Do not set it yourself."""
 
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
+
+    @property
+    def identity(self) -> tuple[int, float, str | None]:
+        """What gives a checkpoint's adapters their meaning."""
+        return self.rank, self.alpha, self.digest
 
 
 class Trainer(Section):
@@ -162,7 +172,7 @@ class Trainer(Section):
     router: Router = Router()
     """The router of a model with experts."""
     lora: Lora | None = None
-    """Trains LoRA adapters in place of the weights."""
+    """Trains [LoRA adapters](lora.md) in place of the weights."""
     train_tower: bool = False
     """Trains the [vision tower](images.md#train-the-tower) and its projector too. It does not go with `lora`."""
     lr: NonNegativeFloat = 1e-6

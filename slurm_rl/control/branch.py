@@ -51,8 +51,11 @@ class Origin:
             raise InputError(f"steps = {config.steps}: {what} has trained that far; steps counts from 0, so raise it")
         if why := self.run.checkpoints.damage(self.step):
             raise InputError(f"{what}: this checkpoint is damaged: {why}; choose another step")
-        trained = [(one.trainer.lora, one.trainer.router.frozen) for one in (before, config)]
-        if trained[0] != trained[1]:
+        pending = config.trainer.lora and config.trainer.lora.adapter and not inputs  # it has yet to be read
+        trained = [
+            (one.trainer.lora and one.trainer.lora.identity, one.trainer.router.frozen) for one in (before, config)
+        ]
+        if trained[0] != trained[1] and not pending:
             raise InputError(f"{what}: has another trainer.lora or trainer.router.frozen; restore that, or export it")
         if before.algorithm.trains_scores != config.algorithm.trains_scores or (
             config.algorithm.critic and not before.algorithm.critic

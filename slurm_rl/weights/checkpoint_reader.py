@@ -13,9 +13,11 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from slurm_rl.config.schema import Trainer
 from slurm_rl.errors import InputError
 from slurm_rl.models.keys import Key, Keys
-from slurm_rl.models.lora import adapters
+from slurm_rl.models.lora import Adapter, weight_id
+from slurm_rl.models.peft import adapters_of
 from slurm_rl.models.spec import ModelSpec
-from slurm_rl.weights.tensors import ModelFiles, merged, unstack
+from slurm_rl.weights.lora import gain, initial_halves, merged
+from slurm_rl.weights.tensors import ModelFiles, unstack
 
 
 class CheckpointReader(dcp.DefaultLoadPlanner):
@@ -44,6 +46,11 @@ class CheckpointReader(dcp.DefaultLoadPlanner):
             raise InputError(f"{self._folder}: {reason}; choose another with --step") from None
         return self._whole.view(shape)
 
+    def halves(self, keys: Keys, adapter: Adapter) -> tuple[Tensor, Tensor]:
+        """An adapter's A and B."""
+        a, b = adapter.halves
+        return self.read(keys.of(a)), self.read(keys.of(b))
+
     def lookup_tensor(self, index: Any) -> Tensor:
         return self._whole
 
@@ -51,15 +58,20 @@ class CheckpointReader(dcp.DefaultLoadPlanner):
 def trained_tensors(
     files: ModelFiles, spec: ModelSpec, settings: Trainer, checkpoint: CheckpointReader | None, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    """The model's tensors as the checkpoint has them, with adapters merged. What is frozen comes from `files`."""
+    """The model's tensors as the checkpoint has them, with adapters merged. What is frozen comes from `files`.
+
+    Without a checkpoint they are those of step 0, which include the adapter that the run starts from.
+    """
     keys, lora = Keys(spec), settings.lora
+    adapters = adapters_of(spec, lora) if lora and (checkpoint or lora.adapter) else {}
+    start = initial_halves(lora) if lora else None
     for weight in spec.weights:
         own = torch.float32 if weight.fp32 else dtype
         if checkpoint and settings.trains(weight.name):
             whole = checkpoint.read(keys.of(weight)).to(own)
         else:
             whole = files.block(weight, (0,) * len(weight.shape), weight.shape, own)
-        if checkpoint and lora and weight.linear:
-            a, b = (checkpoint.read(keys.of(one)).to(own) for one in adapters(weight, lora.rank))
-            whole = merged(whole, a, b, lora.scale)
+        if start and (adapter := adapters.get(weight_id(weight))):
+            a, b = checkpoint.halves(keys, adapter) if checkpoint else start(adapter)
+            whole = merged(whole, a.to(own), b.to(own), gain(adapter))
         yield from unstack(weight, whole).items()
