@@ -4,9 +4,11 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 Rollout = dict[str, Any]  # one episode as text, in JSON's types
 TEACHER = np.dtype([("id", "i4"), ("logprob", "f4")])  # a row has the sampled token, and then the likeliest ones
@@ -48,8 +50,35 @@ class Reply:
     experts: str | None = None  # for router replay: an array of tokens x layers x experts, as text
 
 
+@dataclass(frozen=True)
+class Image:
+    url: str  # its file, as a data URL
+
+    @cached_property
+    def key(self) -> int:
+        """A hash that fits a signed integer, and is never 0."""
+        return xxh3_64_intdigest(self.url.encode()) >> 1 or 1
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An image within a sequence. It fills those tokens from `start` up to `end` that equal the first of them."""
+
+    image: Image
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """What the model's processor has made of an image."""
+
+    content: bytes  # for `tower_inputs`
+    columns: int = 0  # of its grid of tokens, for a model whose RoPE counts them
+
+
 class Generator(Protocol):
-    async def generate(self, prompt: list[int], sampling: Sampling) -> Reply: ...
+    async def generate(self, prompt: list[int], sampling: Sampling, images: Sequence[Placed] = ()) -> Reply: ...
 
     async def parse(self, request: dict[str, Any]) -> dict[str, Any]: ...
 
@@ -64,6 +93,7 @@ class TrainingSample:
     loss_mask: list[bool] | None = None  # which tokens the model wrote, and not its environment; None: all
     experts: str | None = None  # as in a Reply
     teacher: str | None = None  # for distillation: an array of TEACHER, a row for each token of the reply
+    images: Sequence[Placed] = ()  # counted from the prompt's first token
 
     @property
     def tokens(self) -> int:

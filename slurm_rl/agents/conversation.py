@@ -18,10 +18,11 @@ from slurm_rl.agents.environment import Endpoint, Failure, Message, OutOfRoom
 from slurm_rl.agents.messages import Gist, check_tools, gist, normal
 from slurm_rl.config.env import Env
 from slurm_rl.data.encoder import LONGEST_TOKEN, Encoder
+from slurm_rl.data.images import size_of
 from slurm_rl.data.reasoning import with_prefill
 from slurm_rl.data.tasks import Chat
 from slurm_rl.errors import RunError
-from slurm_rl.types import Generator, Reply, Sampling, TrainingSample
+from slurm_rl.types import Generator, Placed, Reply, Sampling, TrainingSample
 
 if TYPE_CHECKING:
     from slurm_rl.agents.endpoint import Server
@@ -42,19 +43,22 @@ class Branch:
     reply: list[int] = field(default_factory=list)  # all that follows the prompt, up to the model's last token
     logprobs: list[float] = field(default_factory=list)
     loss_mask: list[bool] = field(default_factory=list)
+    images: list[Placed] = field(default_factory=list)
     answer: Message = field(default_factory=dict)  # of its last turn
     answer_tokens: int = 0
     truncated: bool = False  # its last turn reached the limit
 
     def sample(self) -> TrainingSample:
-        return TrainingSample(self.prompt, list(self.reply), list(self.logprobs), list(self.loss_mask))
+        return TrainingSample(
+            self.prompt, list(self.reply), list(self.logprobs), list(self.loss_mask), images=list(self.images)
+        )
 
     def covers(self, given: list[Gist]) -> int:
         """How many of these messages it holds already, or 0 if they do not continue it.
 
         Agents leave out an empty answer, and OpenHands one whose call is invalid. That still continues the sequence.
         """
-        (_, text, calls), asked = self.seen[-1], len(self.seen) - 1
+        (_, text, calls, _), asked = self.seen[-1], len(self.seen) - 1
         if len(given) <= asked or given[:asked] != self.seen[:asked]:
             return 0
         if given[asked] == self.seen[asked]:
@@ -118,9 +122,10 @@ class Conversation:
         branch = branch if covered else Branch(copy.deepcopy(tools), messages)
         added = await self._encode(branch, messages[covered:])
         before = branch.prompt + branch.reply + added
+        images = branch.images + self.encoder.placed(messages[covered:], added, len(before) - len(added))
         limit = min(max_tokens or self.max_seq_len, self.sampling.max_tokens, self.max_seq_len - len(before))
         sampling = replace(self.sampling, max_tokens=limit, seed=self.sampling.seed + len(self.versions))
-        reply = await self.generator.generate(before, sampling)
+        reply = await self.generator.generate(before, sampling, images)
         answer = await self._read(reply, tools, self.encoder.replies.prefill(before))
 
         # Nothing has changed up to here, so a turn that is cancelled leaves no trace.
@@ -129,6 +134,7 @@ class Conversation:
             self.branches.append(branch)
             branch.prompt, added = added, []
         branch.reply += added + reply.tokens
+        branch.images = images
         branch.logprobs += [0.0] * len(added) + reply.logprobs
         branch.loss_mask += [False] * len(added) + [True] * len(reply.tokens)
         branch.messages += [branch.answer] * bool(covered) + messages[covered:]
@@ -145,6 +151,8 @@ class Conversation:
         """The tokens that these messages add to the branch."""
         room, tools = self.max_seq_len - len(branch.prompt) - len(branch.reply), branch.tools
         if sum(len(message["content"]) for message in new) < LONGEST_TOKEN * room:
+            for url in (url for message in new for url in message.get("image_urls", [])):
+                await asyncio.to_thread(size_of, url, verify=True)  # a broken one ends its episode, and not the run
             if branch.seen:
                 stops = self.sampling.stop_token_ids
                 encode = partial(self.encoder.following, branch.opening, new, tools, branch.reply[-1], stops)

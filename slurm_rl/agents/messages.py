@@ -8,8 +8,9 @@ from pydantic import BaseModel, ValidationError
 
 from slurm_rl.agents.environment import Message
 from slurm_rl.agents.tools import complaints
+from slurm_rl.data.images import MARK, ImageReader
 
-Gist = tuple[str, str, list[dict[str, Any]]]
+Gist = tuple[str, str, list[dict[str, Any]], list[str]]
 
 
 class _Function(BaseModel):
@@ -36,28 +37,38 @@ def check_tools(tools: list[Message] | None, parser: str | None) -> None:
 
 
 def normal(message: Message) -> Message:
-    """A copy of the message in the form that chat templates take. One that is not text is a ValueError."""
+    """A copy of the message in the form that chat templates take. One that is not text and images is a ValueError."""
     try:
         role, content = message["role"], message.get("content") or ""
+        images = list(map(ImageReader().url, message.get("image_urls") or []))
         if not isinstance(content, str):
-            content = "".join(part["text"] for part in content)
+            content, images = ImageReader().message(content)
         calls = [
             {"id": call.get("id"), "type": "function", "function": _function(call["function"])}
             for call in message.get("tool_calls") or []
         ]
     except (KeyError, TypeError, AttributeError):
-        raise ValueError(f"not a message with a role and text; images are not supported: {message!r:.200}") from None
+        raise ValueError(f"not a message with a role, and text or images: {message!r:.200}") from None
     if role not in ("system", "developer", "user", "assistant", "tool", "ipython"):
         raise ValueError(f"a message has the role {role!r:.50}; write system, user, assistant or tool")
     extras = {key: message[key] for key in ("name", "tool_call_id", "reasoning_content") if message.get(key)}
-    extras |= {"tool_calls": calls} if calls else {}
+    if images and (role == "assistant" or content.count(MARK) != len(images)):
+        raise ValueError(
+            f"a message of the {role} cannot have these images; give them as parts of a user's or a tool's"
+        )
+    extras |= {key: value for key, value in (("tool_calls", calls), ("image_urls", images)) if value}
     return {"role": "system" if role == "developer" else role, "content": content} | extras
 
 
 def gist(message: Message) -> Gist:
     """The part of a message that must be the same when it comes back. Clients drop reasoning, and rename calls."""
     text = message["content"].rpartition("</think>")[2] if message["role"] == "assistant" else message["content"]
-    return message["role"], text.strip(), [call["function"] for call in message.get("tool_calls", [])]
+    return (
+        message["role"],
+        text.strip(),
+        [call["function"] for call in message.get("tool_calls", [])],
+        message.get("image_urls", []),
+    )
 
 
 def _function(call: dict[str, Any]) -> dict[str, Any]:

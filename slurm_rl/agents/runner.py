@@ -20,6 +20,7 @@ from slurm_rl.config.env import Env
 from slurm_rl.data.encoder import Encoder
 from slurm_rl.data.tasks import Task, as_turns
 from slurm_rl.errors import RunError
+from slurm_rl.models.vision import Vision
 from slurm_rl.rewards.code import Code, describe, load
 from slurm_rl.types import Episode, Generator, Sampling, TrainingSample
 
@@ -33,10 +34,12 @@ Classes = Mapping[str, tuple[type[Environment], Env]]  # by source
 
 
 class EpisodeRunner:
-    def __init__(self, context: Context, tokenizer: Any, classes: Classes, host: str = "127.0.0.1") -> None:
+    def __init__(
+        self, context: Context, tokenizer: Any, classes: Classes, host: str = "127.0.0.1", vision: Vision | None = None
+    ) -> None:
         """`host` is the address at which the job's other nodes reach this one."""
         self.context, named, sections = context, context.config.data.named(), [env for _, env in classes.values()]
-        self.sources = {name: (Encoder(tokenizer, named[name]), *classes[name]) for name in classes}
+        self.sources = {name: (Encoder(tokenizer, named[name], vision), *classes[name]) for name in classes}
         self._slots = {env.model_dump_json(): asyncio.Semaphore(env.concurrency or EPISODES) for env in sections}
         self._servers = {"loopback": Server("127.0.0.1"), "node": Server(host)}
         self._starting = asyncio.Semaphore(32)
@@ -106,14 +109,18 @@ class EpisodeRunner:
             elif not conversation.versions:
                 why = "its first messages fill model.max_seq_len" if conversation.over else "the model was never asked"
                 outcome = Failure("no_turns", why)
-        cut, decode = conversation.last.truncated, conversation.encoder.decode
+        cut, shown = conversation.last.truncated, conversation.encoder.replies.shown
         ending = conversation.over or ("cut" if cut else "malformed_call" if conversation.unparsed else "finished")
         if failed := isinstance(outcome, Failure):
             self._report(ending := outcome.kind, outcome)
         given = {f"episodes/{name}": one for name, one in {"turns": 0, **conversation.figures}.items()}
         figures = {name: float(one) for name, one in given.items() if isinstance(one, Real) and math.isfinite(one)}
         samples = [branch.sample() for branch in conversation.branches]
-        parts = [decode(tokens) for sample in samples for tokens in (sample.prompt, sample.reply)] or ["", ""]
+        parts = [
+            text
+            for one in samples
+            for text in (shown(one.prompt, one.images), shown(one.reply, one.images, len(one.prompt)))
+        ] or ["", ""]
         reply = parts[1] + "".join(f"{NEW_SAMPLE}{prompt}{own}" for prompt, own in itertools.batched(parts[2:], 2))
         chats = ([*one.messages, one.answer] for one in conversation.branches)
         turns = [turn for chat in chats for turn in [{"role": "note", "content": NEW_SAMPLE.strip()}, *as_turns(chat)]]

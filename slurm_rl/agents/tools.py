@@ -12,6 +12,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
+from slurm_rl.data.images import ImageReader, is_picture
+
 Tool = Callable[..., Any]
 
 
@@ -20,8 +22,8 @@ def describe(function: Tool) -> dict[str, Any]:
     return {"type": "function", "function": described | {"parameters": _arguments(function)[1]}}
 
 
-async def call(tools: Sequence[Tool], request: dict[str, str], figures: Counter[str], fatal: type[Exception]) -> str:
-    """Runs one tool call, and returns the text for the model.
+async def call(tools: Sequence[Tool], request: dict[str, str], figures: Counter[str], fatal: type[Exception]) -> Any:
+    """Runs one tool call, and returns the content for the model: text, or parts if the tool has returned images.
 
     The model reads what went wrong. Were its episode masked instead, it could escape a bad reward that way.
     """
@@ -46,7 +48,20 @@ async def call(tools: Sequence[Tool], request: dict[str, str], figures: Counter[
     except Exception as error:
         figures["tool_errors"] += 1
         return f"Error: {type(error).__name__}: {error}"
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    items = result if isinstance(result, list | tuple) else [result]
+    if not any(map(is_picture, items)):
+        return _as_text(result)
+    return await asyncio.to_thread(list, map(_as_part, items))
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _as_part(value: Any) -> dict[str, Any]:
+    if is_picture(value):
+        return {"type": "image_url", "image_url": {"url": ImageReader().url(value)}}
+    return {"type": "text", "text": _as_text(value)}
 
 
 def complaints(error: ValidationError) -> str:

@@ -7,6 +7,7 @@ import logging
 import os
 import pickle
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,11 @@ from slurm_rl.config import Config
 from slurm_rl.data.index import Part
 from slurm_rl.data.tokenizer import LightTokenizer
 from slurm_rl.errors import InputError
+from slurm_rl.models import trained_vision
 from slurm_rl.models.folder import stop_tokens
 from slurm_rl.rewards.code import Code, describe, loaded
 from slurm_rl.rundir.run import RunDir
-from slurm_rl.types import Reply, Sampling
+from slurm_rl.types import Placed, Reply, Sampling
 
 TRIAL_S = 120
 
@@ -32,7 +34,7 @@ class _One:
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
 
-    async def generate(self, prompt: list[int], sampling: Sampling) -> Reply:
+    async def generate(self, prompt: list[int], sampling: Sampling, images: Sequence[Placed] = ()) -> Reply:
         tokens = (self._tokens + sampling.stop_token_ids[:1])[: sampling.max_tokens]
         return Reply(tokens, [0.0] * len(tokens), False, 0)
 
@@ -50,7 +52,9 @@ async def _try(config: Config, name: str, parts: list[Part], model: Path | None,
         await asyncio.to_thread(env.check, itertools.chain.from_iterable(part.tasks(source) for part in parts))
     if parts and model:
         tokenizer = LightTokenizer(model, config.model.chat_template)
-        episode_runner = EpisodeRunner(context, tokenizer, {name: (kind, settings)})
+        episode_runner = EpisodeRunner(
+            context, tokenizer, {name: (kind, settings)}, vision=trained_vision(model, config)
+        )
         try:
             for task in (next(part.tasks(source)) for part in parts):
                 encoder, stops = episode_runner.sources[name][0], sorted(stop_tokens(model))

@@ -37,6 +37,8 @@ class Reading(Section):
     is used if the model has one."""
     chat_template_args: dict[str, JsonValue] | None = None
     """Variables for the chat template, such as `{enable_thinking: false}`. One that it does not use is refused."""
+    image_folder: Line | None = None
+    """The folder from which the relative paths of [images](images.md) count. By default it is the data file's."""
 
     @field_validator("prompt_template")
     @classmethod
@@ -114,6 +116,11 @@ class Data(Reading, Place):
     [a chosen and a rejected one](post-training.md#preferences). The base configs set it."""
     sources: dict[str, Source] = {}
     """[Several data sets](data.md#several-sources) by name. Each takes the keys above, and those below."""
+    images: bool | None = None
+    """Whether the model sees [images](images.md). By default it does if it can and a row has one. Set `true` if only
+    tools return them, and `false` to train on the text alone."""
+    max_image_tokens: PositiveInt | None = None
+    """Scales each image down until it fills at most so many tokens. By default the model's processor decides."""
     shuffle: bool = True
     """Shuffles the prompts anew in each epoch."""
     skip_solved: Chance = 0.0

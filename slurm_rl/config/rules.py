@@ -67,6 +67,7 @@ def problems(config: Config) -> Problems:
     yield from _schedule(config)
     yield from _idle(config)
     yield from _episodes(config)
+    yield from _images(config)
     yield from _layout(config)
     yield from _site(config)
     yield from _sandbox(config)
@@ -125,6 +126,14 @@ def _validation(config: Config) -> Problems:
             yield f"{key}.max_new_tokens", "leaves no room for a prompt; keep it below model.max_seq_len"
     if config.validation.first_step > config.steps and not config.trainer.epochs:
         yield "validation.first_step", f"lies after the last of {config.steps} steps; lower it, or raise steps"
+
+
+def _images(config: Config) -> Problems:
+    if config.trainer.train_tower and config.trainer.lora:
+        yield "trainer.train_tower", "does not go with trainer.lora; remove one of them"
+    if config.data.images and (config.algorithm.distillation or config.algorithm.trains_scores):
+        blind = "a teacher" if config.algorithm.distillation else "a reward model"
+        yield "data.images", f"{blind} would not see the images; to train on the text alone, set it to false"
 
 
 def _schedule(config: Config) -> Problems:

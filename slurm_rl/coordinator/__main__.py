@@ -18,6 +18,7 @@ from slurm_rl.coordinator.clock import Clock, TimeIsUp
 from slurm_rl.coordinator.engines import Engines
 from slurm_rl.coordinator.episodes import Limits, RolloutRunner
 from slurm_rl.coordinator.evaluation import evaluate
+from slurm_rl.coordinator.images import ImageProcessor
 from slurm_rl.coordinator.loop import Loop
 from slurm_rl.coordinator.pool import open_session
 from slurm_rl.coordinator.prefetch import Prefetcher
@@ -29,7 +30,7 @@ from slurm_rl.data.prompts import Examples, Prompts
 from slurm_rl.data.stream import Stream, open_data
 from slurm_rl.errors import RunError, Transient
 from slurm_rl.loggers.reporter import Reporter
-from slurm_rl.models import load_spec
+from slurm_rl.models import load_spec, trained_vision
 from slurm_rl.rewards import open_env
 from slurm_rl.rewards.models import KINDS
 from slurm_rl.rewards.stored import kept_code, load_kept
@@ -50,14 +51,20 @@ def open_tokenizer(model: str, template: str | None = None) -> PreTrainedTokeniz
     return tokenizer
 
 
-def _batches(program: Program, runner: RolloutRunner, prompts: Stream | None, teachers: Teachers | None) -> Prefetcher:
+def _batches(
+    program: Program,
+    runner: RolloutRunner,
+    prompts: Stream | None,
+    teachers: Teachers | None,
+    images: ImageProcessor | None,
+) -> Prefetcher:
     """The batches of the steps after the newest checkpoint."""
     config, run, start = program.config, program.run, program.run.checkpoints.progress()
     if config.rollout.replay:
         return Prefetcher(config, ReplaySource(RunDir(Path(config.rollout.replay)), start.step))
     assert prompts
     if config.offline:
-        return Prefetcher(config, DataSource(config, prompts, start.prompts_drawn))
+        return Prefetcher(config, DataSource(config, prompts, start.prompts_drawn, images))
     path = run.checkpoints.prefetched_path(start.step)
     ready = read_batches(path) if path.exists() else []
     advantage = load_kept(run, name) if (name := config.algorithm.own_functions.get("advantage")) else None
@@ -103,8 +110,14 @@ async def coordinate(program: Program) -> None:
         raise RunError(f"{' and '.join(changed)} changed after the launch; restore that, and launch again")
     run.reward_history.note(start.step + 1)
     tokenizer = open_tokenizer(inputs.model, config.model.chat_template)
-    prompts, validation = open_data(run, config, tokenizer)
-    reporter, engines, spec = Reporter(run, config), Engines(program), load_spec(inputs.model, config.model.family)
+    vision = trained_vision(inputs.model, config)
+    images = ImageProcessor(Path(inputs.model), vision) if vision else None
+    prompts, validation = open_data(run, config, tokenizer, vision)
+    reporter, engines, spec = (
+        Reporter(run, config),
+        Engines(program, images),
+        load_spec(inputs.model, config.model.family),
+    )
     served = {
         key: kind(config, Path(inputs.hosted[key]), engines.hosted[key].ask)
         for key, kind in KINDS.items()
@@ -115,7 +128,7 @@ async def coordinate(program: Program) -> None:
     teachers = Teachers(config, engines.hosted, spec.vocab_size) if taught else None
     limits = Limits(config.model.max_seq_len, config.rollout.max_new_tokens, config.rollout.stop)
     episode_runner = EpisodeRunner(
-        Context(config, run, attempt), tokenizer, load_classes(config, kept_code(run)), program.host
+        Context(config, run, attempt), tokenizer, load_classes(config, kept_code(run)), program.host, vision
     )
     runner = RolloutRunner(engines.pool, env, tokenizer, Path(inputs.model), limits, config.seed, episode_runner)
     validators = _validators(config, validation, runner, engines, teachers)
@@ -124,7 +137,7 @@ async def coordinate(program: Program) -> None:
         if config.evaluation:
             assert isinstance(validators[0], Validator)
             return await evaluate(config, run, engines, validators[0], clock)
-        batches = _batches(program, runner, prompts, teachers)
+        batches = _batches(program, runner, prompts, teachers, images)
         fp32 = engines.monitor.device == "cpu" and not spec.recurrent
         await Loop(config, run, engines, batches, validators, reporter, clock, tasks, program.gpus, fp32).run(
             start.step

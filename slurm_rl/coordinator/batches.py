@@ -11,6 +11,7 @@ from slurm_rl.algorithms.rewards import shape_reward
 from slurm_rl.config import Config
 from slurm_rl.config.algorithm import DynamicSampling
 from slurm_rl.coordinator.episodes import RolloutRunner
+from slurm_rl.coordinator.images import ImageProcessor
 from slurm_rl.coordinator.skipping import Skipper, pass_rate
 from slurm_rl.coordinator.summary import FailureWatch, check_rewards, reward_figures, scored, show
 from slurm_rl.coordinator.teachers import Teachers
@@ -55,13 +56,16 @@ class BatchSource(Protocol):
 class DataSource:
     """Reads demonstrations or pairs."""
 
-    def __init__(self, config: Config, rows: Stream, rows_drawn: int) -> None:
+    def __init__(self, config: Config, rows: Stream, rows_drawn: int, images: ImageProcessor | None = None) -> None:
+        self._images = images
         self._size, self._rows, self._drawn, self._turn = config.batch_size, rows, rows_drawn, asyncio.Lock()
 
     async def next(self) -> Batch:
         async with self._turn:
             places, self._drawn = range(self._drawn, self._drawn + self._size), self._drawn + self._size
             episodes = await asyncio.to_thread(lambda: [self._rows[at] for at in places])
+        if self._images:  # while the step before is trained
+            self._images.submit_all(episodes)
         tokens = sum(sample.tokens for episode in episodes for sample in episode.samples)
         return Batch(
             episodes, 0, places.stop, {"tokens": tokens, "trained_tokens": sum(one.length for one in episodes)}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import aiohttp
 
 from slurm_rl.config.placement import place
+from slurm_rl.coordinator.images import ImageProcessor
 from slurm_rl.coordinator.monitor import ReplicaMonitor
 from slurm_rl.coordinator.pool import Pool, Replica
 from slurm_rl.coordinator.trainer_client import TrainerClient
@@ -17,11 +18,11 @@ from slurm_rl.types import Episode
 
 
 class Engines:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, images: ImageProcessor | None = None) -> None:
         attempt, config = program.attempt, program.config
         self._attempt, self._placement, self._timeouts = attempt, place(config), config.timeouts
         self._turn = asyncio.Lock()  # the trainer does one thing at a time
-        self.pool, self.trainer = Pool([]), TrainerClient(attempt, config)
+        self.pool, self.trainer = Pool([], images), TrainerClient(attempt, config, images)
         self.monitor = ReplicaMonitor(attempt, config, self.pool)
         self.hosted = {model: Pool([]) for model in config.hosted}
         self._of_hosted = [ReplicaMonitor(attempt, config, pool, model) for model, pool in self.hosted.items()]

@@ -68,17 +68,17 @@ class RolloutRunner:
                 self._episode(episode_runner, task, one, not name.startswith("train")) for one in samplings
             )
         with self._pool.least_busy() as replica:  # one replica, so that it computes the prompt once
-            replies = await together(replica.generate(prompt, sampling) for sampling in samplings)
+            replies = await together(replica.generate(prompt, sampling, task.placed) for sampling in samplings)
 
         tokens, prefill = [reply.tokens for reply in replies], self._decoder.prefill(prompt, task.prefill)
         texts = [self._decoder.decode_after(prompt, one) if prefill else self._decoder.decode(one) for one in tokens]
         texts = [prefill + text if task.prefill else with_prefill(prefill, text) for text in texts]
         scores = await self._env.score(task, texts, tokens, min(reply.version for reply in replies))
-        asked = {"prompt": self._tokenizer.decode(prompt), "answer": task.answer_text}
+        asked = {"prompt": self._decoder.shown(prompt, task.placed), "answer": task.answer_text}
         turns = as_turns(task.prompt)
         return [
             Episode(
-                [TrainingSample(prompt, reply.tokens, reply.logprobs, experts=reply.experts)],
+                [TrainingSample(prompt, reply.tokens, reply.logprobs, experts=reply.experts, images=task.placed)],
                 reply.version,
                 reply.truncated,
                 **vars(score),

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 
 from slurm_rl.errors import RunError
 from slurm_rl.rundir.batch import Pack, Update
-from slurm_rl.types import TEACHER, Episode, TrainingSample, array_from_text
+from slurm_rl.types import TEACHER, Episode, Image, Pixels, TrainingSample, array_from_text
 
 
 class _Sequence(NamedTuple):
@@ -47,6 +47,7 @@ def pack_batch(
     *,
     penalised: bool = True,
     paired: bool = False,
+    pixels: Mapping[Image, Pixels] | None = None,
 ) -> list[list[Update]]:
     """For each rank, its micro-batches in each update of `batch_size` episodes.
 
@@ -57,7 +58,7 @@ def pack_batch(
     samples = [sample for episode in episodes for sample in episode.samples]
     routed = next((array_from_text(one.experts).shape[1:] for one in samples if one.experts), None)
     taught = next((array_from_text(one.teacher).shape[1] for one in samples if one.teacher), 0)
-    pack = partial(_pack, routed=routed, divided=len(samples) > len(episodes), taught=taught)
+    pack = partial(_pack, routed=routed, divided=len(samples) > len(episodes), taught=taught, pixels=pixels)
     for update in itertools.batched(episodes, batch_size):
         moving, idle = list[list[_Sequence]](), list[list[_Sequence]]()  # of what has to stay together
         for episode in update:
@@ -67,9 +68,9 @@ def pack_batch(
         for shard in shards:
             shard.append([])
         for part in filter(None, (moving, idle)):
-            prompts = [own[0].sample.prompt for own in part]
+            prompts = [(own[0].sample.prompt, own[0].sample.images[:1]) for own in part]
             lengths = [sum(one.sample.tokens for one in own) for own in part]
-            shared = [0] + [len(prompt) * (prompt == before) for before, prompt in itertools.pairwise(prompts)]
+            shared = [0] + [len(prompt[0]) * (prompt == before) for before, prompt in itertools.pairwise(prompts)]
             for shard, bins in zip(shards, balance(lengths, ranks, max_tokens, shared), strict=True):
                 shard[-1] += [pack([one for index in some for one in part[index]] or [_FILLER]) for some in bins]
     return shards
@@ -120,7 +121,13 @@ def _first_fit(order: list[int], lengths: Sequence[int], size: int) -> list[list
     return bins
 
 
-def _pack(sequences: list[_Sequence], routed: tuple[int, ...] | None, divided: bool, taught: int) -> Pack:
+def _pack(
+    sequences: list[_Sequence],
+    routed: tuple[int, ...] | None,
+    divided: bool,
+    taught: int,
+    pixels: Mapping[Image, Pixels] | None,
+) -> Pack:
     lengths = [sample.tokens for sample, _ in sequences]
     tokens_T, loss_mask_T, logprobs_T, advantages_T = (
         np.zeros(sum(lengths), kind) for kind in (np.int32, bool, np.float32, np.float32)
@@ -137,10 +144,31 @@ def _pack(sequences: list[_Sequence], routed: tuple[int, ...] | None, divided: b
     pack = Pack(np.array(lengths, np.int32), tokens_T, loss_mask_T, logprobs_T, advantages_T, experts_TLK)
     if taught:
         pack = replace(pack, teacher_ids_TK=teacher_TK["id"], teacher_logprobs_TK=teacher_TK["logprob"])
+    if pixels:
+        pack = _with_images(pack, [sample for sample, _ in sequences], pixels)
     if not divided:
         return pack
     parts = [sample.trained_tokens / max(episode.length, 1) for sample, episode in sequences]
     return replace(pack, episode_fraction_T=np.repeat(np.array(parts, np.float32), lengths))
+
+
+def _with_images(pack: Pack, samples: list[TrainingSample], pixels: Mapping[Image, Pixels]) -> Pack:
+    image_T, row_T = np.zeros(len(pack.tokens_T), np.int64), np.zeros_like(pack.tokens_T)
+    position_T3 = np.concatenate([np.arange(sample.tokens, dtype=np.int32) for sample in samples])[:, None].repeat(3, 1)
+    for sample, end in zip(samples, pack.lengths_S.cumsum().tolist(), strict=True):
+        for one in sample.images:
+            start = end - sample.tokens + one.start
+            places_N = start + np.flatnonzero(
+                pack.tokens_T[start : start + one.end - one.start] == pack.tokens_T[start]
+            )
+            image_T[places_N], row_T[places_N] = one.image.key, np.arange(len(places_N))
+            if columns := pixels[one.image].columns:  # the text after it counts on from the grid's longer side
+                grid_N3 = np.stack([0 * places_N, *np.divmod(row_T[places_N], columns)], axis=1)
+                position_T3[places_N] = position_T3[start] + grid_N3
+                position_T3[places_N[-1] + 1 : end] -= len(places_N) - grid_N3.max() - 1
+    own = {one.image.key: pixels[one.image].content for sample in samples for one in sample.images}
+    counted = next(iter(pixels.values())).columns
+    return replace(pack, image_T=image_T, image_row_T=row_T, position_T3=position_T3 if counted else None, pixels=own)
 
 
 def _experts(sample: TrainingSample, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,9 +1,10 @@
 """The replicas of one model, as the coordinator sees them over HTTP."""
 
 import asyncio
+import base64
 import json
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 import aiohttp
 
 from slurm_rl.config.schema import WeightUpdate
+from slurm_rl.coordinator.images import ImageProcessor
 from slurm_rl.errors import PeerLost, RunError, Transient
-from slurm_rl.types import Reply, Sampling
+from slurm_rl.types import Pixels, Placed, Reply, Sampling
 
 
 def open_session(secret: str) -> aiohttp.ClientSession:
@@ -30,13 +32,16 @@ class Replica:
         self.groups = 0  # running now
         self._calls: set[asyncio.Timeout] = set()
         self._slots = asyncio.Semaphore(2048)  # for generating only: a sync must not queue behind that
+        self._sending = asyncio.Lock()  # images go one request's at a time, so that none is dropped before its use
 
-    async def generate(self, prompt: list[int], sampling: Sampling) -> Reply:
+    async def generate(
+        self, prompt: list[int], sampling: Sampling, images: Sequence[tuple[Placed, Pixels]] = ()
+    ) -> Reply:
         async with self._slots:
             version = self.version
             # With the salt, a new request never starts from a prefix that older weights computed.
             request = {"prompt": prompt, "sampling": vars(sampling), "salt": f"version-{version}"}
-            answer = await self._post("slurm_rl/generate", request)
+            answer = await (self._with_images(request, images) if images else self._post("slurm_rl/generate", request))
         tokens, logprobs, reason = answer["tokens"], answer["logprobs"], answer["finish_reason"]
         if reason not in ("stop", "length"):
             raise PeerLost(f"{self.name} ended a request early: {reason}")
@@ -105,6 +110,17 @@ class Replica:
                 if not call.expired():
                     call.reschedule(0)
 
+    async def _with_images(self, request: dict[str, Any], images: Sequence[tuple[Placed, Pixels]]) -> Any:
+        """Makes a request that names images, and sends those that the replica lacks, once for all of a group."""
+        request = request | {"images": [(one.image.key, one.start, one.end) for one, _ in images]}
+        contents = {one.image.key: pixels.content for one, pixels in images}
+        while "missing" in (answer := await self._post("slurm_rl/generate", request)):
+            async with self._sending:
+                if lacking := await self._post("slurm_rl/lacking", {"keys": list(contents)}):
+                    sent = {key: base64.b64encode(contents[key]).decode() for key in lacking}
+                    await self._post("slurm_rl/images", {"pixels": list(sent.items()), "needed": len(contents)})
+        return answer
+
     async def _call(self, method: str, *arguments: str) -> list[Any]:
         return (await self._post("collective_rpc", {"method": f"slurm_rl_{method}", "args": arguments}))["results"]
 
@@ -139,6 +155,7 @@ def why_broken(answers: list[Any]) -> str | None:
 @dataclass(frozen=True)
 class Pool:
     replicas: list[Replica]
+    images: ImageProcessor | None = None
 
     @property
     def serving(self) -> list[Replica]:
@@ -164,8 +181,13 @@ class _Route:
         self._pool = pool
         self._replica: Replica | None = None
 
-    async def generate(self, prompt: list[int], sampling: Sampling) -> Reply:
-        return await self.call(lambda replica: replica.generate(prompt, sampling))
+    async def generate(self, prompt: list[int], sampling: Sampling, images: Sequence[Placed] = ()) -> Reply:
+        processor = self._pool.images
+        coming = [asyncio.wrap_future(processor.submit(one.image)) for one in images] if processor else []
+        ready = list(
+            zip(images, [await asyncio.shield(one) for one in coming], strict=True)
+        )  # others wait for them too
+        return await self.call(lambda replica: replica.generate(prompt, sampling, ready))
 
     async def parse(self, request: dict[str, Any]) -> dict[str, Any]:
         return await self.call(lambda replica: replica.parse(request))

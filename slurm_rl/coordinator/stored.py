@@ -10,13 +10,23 @@ from slurm_rl.coordinator.batches import Batch
 from slurm_rl.errors import InputError
 from slurm_rl.rundir import files
 from slurm_rl.rundir.run import RunDir
+from slurm_rl.types import Image
 
 FORMAT = 2
 
 
 def write_batches(path: Path, batches: list[Batch]) -> None:
     path.parent.mkdir(exist_ok=True)
-    files.write(path, json.dumps({"format": FORMAT, "batches": batches}, default=vars))
+    images: dict[int, str] = {}  # a group's samples have the same ones
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, Image):
+            return vars(value)
+        images[value.key] = value.url
+        return str(value.key)
+
+    written = json.dumps(batches, default=plain)
+    files.write(path, f'{{"format": {FORMAT}, "batches": {written}, "images": {json.dumps(images)}}}')
 
 
 def read_batches(path: Path) -> list[Batch]:
@@ -24,6 +34,10 @@ def read_batches(path: Path) -> list[Batch]:
     if stored["format"] > FORMAT:
         raise InputError(f"{path}: it has format {stored['format']} and this release reads {FORMAT}; upgrade slurm_rl")
     batches = list(map(_from_format_1, stored["batches"])) if stored["format"] == 1 else stored["batches"]
+    images = {key: Image(url) for key, url in stored.get("images", {}).items()}
+    samples = (sample for batch in batches for episode in batch["episodes"] for sample in episode["samples"])
+    for placed in (one for sample in samples for one in sample.get("images", [])):
+        placed["image"] = images[placed["image"]]
     return TypeAdapter(list[Batch]).validate_python(batches)
 
 

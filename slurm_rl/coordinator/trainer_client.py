@@ -9,6 +9,7 @@ from typing import Any
 
 from slurm_rl.config import Config
 from slurm_rl.config.placement import place
+from slurm_rl.coordinator.images import ImageProcessor
 from slurm_rl.coordinator.packing import for_router, pack_batch
 from slurm_rl.rundir.attempt import Attempt
 from slurm_rl.rundir.batch import write_batch
@@ -17,7 +18,8 @@ from slurm_rl.types import Episode
 
 
 class TrainerClient:
-    def __init__(self, attempt: Attempt, config: Config) -> None:
+    def __init__(self, attempt: Attempt, config: Config, images: ImageProcessor | None = None) -> None:
+        self._images = images
         self._attempt, self._config, self._channel = attempt, config, CommandChannel(attempt)
         self._ranks, self._longest_train_s = range(place(config).data_parallel), 0.0
         self._micro_batch_tokens = config.micro_batch_tokens  # until the trainer has chosen
@@ -47,7 +49,9 @@ class TrainerClient:
         routed = for_router(episodes, replay=config.trainer.router.replay)
         sizes = config.batch_size if action == "train" else len(episodes), len(paths), self._micro_batch_tokens
         kinds = {"penalised": config.algorithm.trains_every_sample, "paired": config.sequences_together > 1}
-        list(self._filing.map(write_batch, paths, pack_batch(routed, *sizes, **kinds)))
+        coming = self._images.submit_all(episodes) if self._images else {}
+        pixels = {image: future.result() for image, future in coming.items()}
+        list(self._filing.map(write_batch, paths, pack_batch(routed, *sizes, **kinds, pixels=pixels)))
 
     async def validate(self, step: int) -> dict[str, float]:
         """Has the trainer measure its loss on the files of `write_batch`."""

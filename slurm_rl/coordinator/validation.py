@@ -69,7 +69,7 @@ class Validator:
             row |= {f"{key}/{name}": one for key, one in _scores(part, floor, self.settings_of(source).pass_at).items()}
         figures = reward_figures(episodes, count_failed=True)
         row |= {f"val_{key}": value for key, value in figures.items() if value or "/" in key}
-        how = *self._sampling(self.settings), [(prompt, task.answer_text) for task, prompt, _ in sampled]
+        how = *self._sampling(self.settings), [(prompt, task.answer_text, *task.images) for task, prompt, _ in sampled]
         row[SETUP] = zlib.crc32(repr((*how, *map(self._sampling, self.own.values()))).encode())
         shown = (([one for group in part for one in group], len(part[0])) for part in by_source.values())
         return row, [one for part, size in shown for one in show("validation", part, size, self.settings.rollouts)]

@@ -77,7 +77,10 @@ def _message(value: Any) -> Row:
         return value
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("a message has a part that is not text, such as an image; only text is supported")
+            raise ValueError(
+                "a message has a part that is not text; video and sound are not supported, and an image needs a model "
+                "that takes images"
+            )
         content = "".join(part["text"] for part in content)
     if content is None and value.get("tool_calls"):
         content = ""

@@ -8,10 +8,14 @@ from functools import cached_property
 from typing import Any
 
 from slurm_rl.config.data import Reading
+from slurm_rl.data.image_tokens import as_parts, expanded, placed
+from slurm_rl.data.images import attached
 from slurm_rl.data.reasoning import OPENS, ReplyDecoder
 from slurm_rl.data.rows import Row
 from slurm_rl.data.tasks import Chat, Task
 from slurm_rl.data.verbatim import Verbatim
+from slurm_rl.models.vision import Vision
+from slurm_rl.types import Placed
 
 LONGEST_TOKEN = 64  # characters, on average; longer text is not even tokenised
 
@@ -24,8 +28,8 @@ _NO_TEMPLATE = "the model has no chat template, which {} needs; use an instructi
 class Encoder:
     """Applies the templates of one source. What they cannot do with a prompt is a ValueError."""
 
-    def __init__(self, tokenizer: Any, settings: Reading) -> None:
-        self._tokenizer, self._settings = tokenizer, settings
+    def __init__(self, tokenizer: Any, settings: Reading, vision: Vision | None = None) -> None:
+        self._tokenizer, self._settings, self._vision, self._wants_parts = tokenizer, settings, vision, False
         self._template = settings.prompt_template or "{prompt}"
         self.template_args = settings.chat_template_args or {}
         self._frames: dict[tuple[str, ...] | bool, tuple[int, int]] = {}
@@ -35,10 +39,22 @@ class Encoder:
             raise ValueError(_NO_TEMPLATE.format(f"data.{self._asked}"))
         self._wraps = bool(tokenizer.chat_template) and settings.chat_template is not False
         self._bos: tuple[str, ...] = (tokenizer.bos_token,) if tokenizer.bos_token else ()
+        # SmolVLM's template takes a message only as a list of parts.
+        self._wants_parts = self._wraps and _MARK not in self._apply(_user(_MARK), None)
         self._frame = self._apply(_user(_MARK), None) if self._wraps else ""
 
     def encode(self, task: Task) -> list[int]:
-        return self._encode(task.prompt, task.tools, task.plain)
+        if not task.images:
+            return self._encode(task.prompt, task.tools, task.plain)
+        text = self._apply(*self.hide(self.messages(task), task.tools))
+        return self.encode_rendered(text + (self._settings.prefill or ""))
+
+    def placed(self, chat: Chat, tokens: list[int], offset: int = 0) -> list[Placed]:
+        """Where these messages' images lie in their tokens, which follow `offset` others."""
+        if not (self._vision and any("image_urls" in message for message in chat)):
+            return []
+        token = self._tokenizer.backend_tokenizer.token_to_id(self._vision.token)
+        return placed(chat, tokens, self._vision, token, offset)
 
     def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
@@ -48,7 +64,9 @@ class Encoder:
         return ReplyDecoder(self._tokenizer)
 
     def messages(self, task: Task) -> Chat:
-        return _user(self._template.replace("{prompt}", task.prompt)) if isinstance(task.prompt, str) else task.prompt
+        prompt = task.prompt
+        chat = _user(self._template.replace("{prompt}", prompt)) if isinstance(prompt, str) else prompt
+        return attached(chat, task.images) if chat else chat
 
     def opening(self, chat: Chat, tools: list[Row] | None) -> list[int]:
         """The prompt of an episode of many turns."""
@@ -56,8 +74,8 @@ class Encoder:
             raise ValueError(_NO_TEMPLATE.format("an environment"))
         if not chat:
             raise ValueError("there are no messages to begin with: the row has no prompt, and start() builds none")
-        text = self._apply(*self._verbatim.hide([chat, tools]))
-        if tools and text == self._apply(self._verbatim.hide(chat), None):
+        text = self._apply(*self._hidden(chat, tools))
+        if tools and text == self._apply(*self._hidden(chat, None)):
             raise ValueError("the model's chat template leaves out tools; use a model that was trained to call them")
         return self.encode_rendered(text)
 
@@ -68,7 +86,7 @@ class Encoder:
         and only what comes after it is used."""
         mark = secrets.token_hex(16)
         chat = [*opening, {"role": "assistant", "content": mark}, *new]
-        _, found, text = self._apply(*self._verbatim.hide([chat, tools])).rpartition(mark)
+        _, found, text = self._apply(*self._hidden(chat, tools)).rpartition(mark)
         if not found:
             raise ValueError("the model's chat template leaves out the assistant's earlier messages")
         tokens = self.encode_rendered(text)
@@ -87,7 +105,7 @@ class Encoder:
         """Messages in which the text of a special token stays text, but for the assistant's tags such as <think>."""
         if not self._wraps:
             raise ValueError(_NO_TEMPLATE.format("a chat"))
-        chat, tools = self._verbatim.hide([chat, tools])
+        chat, tools = self._hidden(chat, tools)
         for message, tag in ((one, tag) for one in chat if one["role"] == "assistant" for tag in self.replies.tags):
             message["content"] = message["content"].replace(self._verbatim.hide(tag), tag)
         return chat, tools
@@ -112,6 +130,9 @@ class Encoder:
         """
         text = text.encode(errors="replace").decode()
         return self._verbatim.encode(text) or self._tokenizer.encode(text, add_special_tokens=False)
+
+    def _hidden(self, chat: Chat, tools: list[Row] | None) -> tuple[Chat, list[Row] | None]:
+        return tuple(self._verbatim.hide([[as_parts(one) if "image_urls" in one else one for one in chat], tools]))
 
     @cached_property
     def _verbatim(self) -> Verbatim:
@@ -200,13 +221,15 @@ class Encoder:
         system, arguments = self._settings.system_prompt, self.template_args
         if system is not None and chat[0]["role"] != "system":
             chat = [{"role": "system", "content": system}, *chat]
+        shown = list(map(as_parts, chat)) if self._wants_parts else chat
         try:
-            return self._tokenizer.apply_chat_template(
-                chat, tools=tools, add_generation_prompt=opening_reply, tokenize=False, **arguments
+            text = self._tokenizer.apply_chat_template(
+                shown, tools=tools, add_generation_prompt=opening_reply, tokenize=False, **arguments
             )
         except Exception as error:  # a template is a program, and may raise anything
             roles = ", ".join(one["role"] for one in chat)
             raise ValueError(f"the model's chat template fails on messages of the roles {roles}: {error}") from None
+        return expanded(text, chat, self._vision)
 
 
 def _user(text: str) -> Chat:

@@ -5,12 +5,14 @@ import itertools
 import json
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from slurm_rl.config.data import Kind, Reading
 from slurm_rl.data.answers import is_cell_error
 from slurm_rl.data.chats import messages_of, tools_of
+from slurm_rl.data.images import ImageReader, attached
 from slurm_rl.data.layouts import cell
 from slurm_rl.data.rows import Row, column, parse_list
 from slurm_rl.data.tasks import Chat
@@ -33,9 +35,23 @@ class Example:
     replies: list[Any]
     tools: list[Row] | None = None
     plain: bool = False  # its text is never put into a chat template
+    images: Sequence[str] = ()  # those of its messages
 
 
-def example_of(row: Row, kind: Kind, settings: Reading) -> Example:
+def example_of(row: Row, kind: Kind, settings: Reading, images: ImageReader | None = None) -> Example:
+    row, urls = images.take(row) if images else (row, [])
+    example = _example_of(row, kind, settings, as_chat=bool(urls))
+    if not urls:
+        return example
+    if isinstance(prompt := example.prompt, str):
+        raise ValueError("has images, which need a prompt and a reply, and not one whole text")
+    chats = [attached(prompt + reply, urls) for reply in example.replies]
+    return replace(
+        example, prompt=chats[0][: len(prompt)], replies=[chat[len(prompt) :] for chat in chats], images=urls
+    )
+
+
+def _example_of(row: Row, kind: Kind, settings: Reading, *, as_chat: bool) -> Example:
     cells = {name.strip().lower(): value for name, value in row.items() if value not in (None, "")}
     if kind == "pairs":
         replies = [
@@ -68,12 +84,12 @@ def example_of(row: Row, kind: Kind, settings: Reading) -> Example:
             f"has none of messages, conversations, prompt and completion, instruction and output, or text (its "
             f"columns: {', '.join(row)}); name two columns in data.prompt_key and data.answer_key"
         )
-    return _example(prompt, replies, cells, settings)
+    return _example(prompt, replies, cells, settings, as_chat and prompt is not None)
 
 
-def _example(prompt: str | Chat | None, replies: list[Any], cells: Row, settings: Reading) -> Example:
+def _example(prompt: str | Chat | None, replies: list[Any], cells: Row, settings: Reading, as_chat: bool) -> Example:
     system, tools = cells.get("system"), _tools(cells.get("tools"))
-    if not (system or tools or any(isinstance(one, list) for one in (prompt, *replies))):
+    if not (as_chat or system or tools or any(isinstance(one, list) for one in (prompt, *replies))):
         if prompt is not None:
             return Example(prompt, replies)
         shared = re.sub(r"\s*\S*\Z", "", os.path.commonprefix(replies))  # noqa: RUF071

@@ -5,13 +5,14 @@ import io
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from slurm_rl.config.data import Kind, Reading
+from slurm_rl.data.images import ImageReader
 from slurm_rl.data.layouts import Layout
 from slurm_rl.data.shards import Shard
 from slurm_rl.data.tasks import Task
@@ -35,13 +36,16 @@ class Part:
     notes: list[str]
     answer_forms: list[str] | None = None  # which every row's answer has; None: each row is unwrapped on its own
     kind: Kind = "prompts"
+    image_bases: list[str] | None = None  # for each shard, the folder from which paths count; None: no row has an image
+    image_folders: list[str] = field(default_factory=list)  # in which its images' files lie
 
     def describe(self) -> str:
         distinct = np.count_nonzero(np.diff(np.sort(self.rows["key"]))) + 1
         repeats = (
             f", of which {distinct:,} are distinct" if distinct < len(self.rows) and self.kind == "prompts" else ""
         )
-        return "; ".join([f"Data ({self.source}, {self.use}): {len(self.rows):,} {self.kind}{repeats}", *self.notes])
+        kind = self.kind + " with images" * bool(self.image_bases)
+        return "; ".join([f"Data ({self.source}, {self.use}): {len(self.rows):,} {kind}{repeats}", *self.notes])
 
     def layout(self, settings: Reading) -> Layout:
         """The layout by which the job reads the rows.
@@ -50,6 +54,12 @@ class Part:
         """
         return Layout(self.source, settings, needs_answer=False, needs_prompt=False, answer_forms=self.answer_forms)
 
+    def images(self, shard: int, settings: Reading) -> ImageReader | None:
+        """What takes the images out of that shard's rows, if any row has one."""
+        if self.image_bases is None:
+            return None
+        return ImageReader(settings.image_folder or self.image_bases[shard], settings.prompt_key)
+
     def sample(self, settings: Reading, count: int) -> list[Task]:
         """Up to so many tasks, evenly spread."""
         return list(self.tasks(settings, -(-len(self.rows) // count)))
@@ -57,7 +67,8 @@ class Part:
     def tasks(self, settings: Reading, stride: int = 1) -> Iterator[Task]:
         layout, rows = self.layout(settings), self.rows[::stride]
         opened = {shard: self.shards[shard].open(settings.prompt_key) for shard in set(rows["shard"].tolist())}
-        return (layout.task(opened[shard].row(start, end)) for shard, start, end, _ in rows.tolist())
+        for shard, start, end, _ in rows.tolist():
+            yield layout.task(opened[shard].row(start, end), self.images(shard, settings))
 
 
 def train_digest(parts: list[Part]) -> str:
@@ -69,7 +80,8 @@ def train_digest(parts: list[Part]) -> str:
 def mounts(parts: list[Part]) -> list[str]:
     """What a container must see. A folder stands for its shards, of which there may be thousands."""
     paths = [[path for shard in part.shards for path in shard.paths] for part in parts]
-    return sorted({path if len(some) == 1 else os.path.dirname(path) for some in paths for path in some})
+    found = {path if len(some) == 1 else os.path.dirname(path) for some in paths for path in some}
+    return sorted(found.union(*(part.image_folders for part in parts)))
 
 
 def save(parts: list[Part], run: Path) -> None:

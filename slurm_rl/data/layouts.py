@@ -11,6 +11,7 @@ from typing import Any
 from slurm_rl.config.data import Reading
 from slurm_rl.data.answers import forms_of, is_cell_error, reference_text, unwrapped
 from slurm_rl.data.chats import chat_of, tools_of
+from slurm_rl.data.images import ImageReader
 from slurm_rl.data.rows import ANSWER_COLUMNS, Row, column_name, parse_list
 from slurm_rl.data.tasks import Chat, Task
 
@@ -61,13 +62,14 @@ class Layout:
         chosen = [name for key in (self._settings.prompt_key, self._settings.answer_key) if key for name in _head(key)]
         return column.strip().lower() in [*chosen, "tools", *(name for rank in _PROMPTS + _ANSWERS for name in rank)]
 
-    def task(self, row: Row) -> Task:
-        prompt, reference, tools, plain = self.parts(row)
+    def task(self, row: Row, images: ImageReader | None = None) -> Task:
+        marked, urls = images.take(row) if images else (row, [])
+        prompt, reference, tools, plain = self.parts(marked)
         answer = reference if self._forms is None else unwrapped(self._stored_answer(row), self._forms)
         key, stored = self._settings.answer_key, row.get("reward_model")
         if key and key.lower() not in ("reward_model", "reward_model.ground_truth") and isinstance(stored, dict):
             row = row | {"reward_model": stored | {"ground_truth": answer}}  # where verl's functions get it
-        return Task(prompt, answer, self._source, row, tools, plain, reference)
+        return Task(prompt, answer, self._source, row, tools, plain, reference, images=tuple(urls))
 
     def parts(self, row: Row) -> tuple[str | Chat, str, list[Row] | None, bool]:
         """Checks a row, and returns it in parts: A task's fields.

@@ -1,7 +1,10 @@
 """The tags around a model's reasoning, and a reply as text in which both can be seen."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
+
+from slurm_rl.types import Placed
 
 _NAME = r"(?:seed:)?(?:think|thinking|thought|reasoning)"
 OPENS = re.compile(rf"<{_NAME}>|\[THINK]|<\|(?:begin_of_thought|START_THINKING)\|>|◁think▷")
@@ -31,6 +34,14 @@ class ReplyDecoder:
         if not self.tags:
             return self._tokenizer.decode(tokens, skip_special_tokens=True)
         return self._tokenizer.decode([one for one in tokens if one not in self._dropped], skip_special_tokens=False)
+
+    def shown(self, tokens: list[int], images: Sequence[Placed], offset: int = 0) -> str:
+        """All the tokens as text for people, with a few words in place of each image. They follow `offset` others."""
+        text, done = "", 0
+        for one in (one for one in images if 0 <= one.start - offset < len(tokens)):
+            text += f"{self._tokenizer.decode(tokens[done : one.start - offset])}[image, {one.end - one.start} tokens]"
+            done = one.end - offset
+        return text + self._tokenizer.decode(tokens[done:])
 
     def decode_after(self, prompt: list[int], tokens: list[int]) -> str:
         """The reply as it continues the prompt's text. Some tokenizers drop the first space of a reply on its own."""

@@ -293,6 +293,7 @@ class Table:
         except (ValueError, OSError) as error:
             raise InputError(f"{shard.name}: cannot be read ({error}); save it again, as parquet or JSONL") from None
         self._shard, self._number = shard, 0
+        _keep_image_files(self._rows.info.features)
         self._has_tools = "tool" in str(self._rows.features)
 
     def scan(self, wanted: Callable[[str], bool], piece: int) -> Found:
@@ -319,6 +320,14 @@ class Table:
     def row(self, start: int, end: int) -> Row:
         row = to_jsonable_python(self._rows[start], bytes_mode="base64", fallback=str)  # such as dates
         return _as_written(row) if self._has_tools else row
+
+
+def _keep_image_files(feature: Any) -> None:
+    """Has a column of images give each one's bytes or path, which the datasets library would decode."""
+    if getattr(feature, "_type", None) == "Image":
+        feature.decode = False
+    for inner in feature.values() if isinstance(feature, dict) else filter(None, [getattr(feature, "feature", None)]):
+        _keep_image_files(inner)
 
 
 def _as_written(value: Any, in_tool: bool = False) -> Any:

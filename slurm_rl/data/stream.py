@@ -12,6 +12,7 @@ from slurm_rl.data import index
 from slurm_rl.data.prompts import Examples, Prompts
 from slurm_rl.data.sampler import draw
 from slurm_rl.data.transcripts import Transcriber
+from slurm_rl.models.vision import Vision
 from slurm_rl.rundir.run import RunDir
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,9 @@ class Stream:
         return self.rows[draw(drawn, 1, len(self.rows), self.seed)[0]]
 
 
-def open_data(run: RunDir, config: Config, tokenizer: Any) -> tuple[Stream | None, list[Prompts | Examples]]:
+def open_data(
+    run: RunDir, config: Config, tokenizer: Any, vision: Vision | None = None
+) -> tuple[Stream | None, list[Prompts | Examples]]:
     """The training rows, which an evaluation lacks, and those of each validation source."""
     sources, stream, total, validation = config.data.named(), None, Fraction(0), []
     for number, part in enumerate(index.load(run.path)):
@@ -41,10 +44,10 @@ def open_data(run: RunDir, config: Config, tokenizer: Any) -> tuple[Stream | Non
         source, limit = sources[part.source], config.model.max_seq_len
         rows: Prompts | Examples
         if part.kind == "prompts":
-            rows = Prompts(part, source, tokenizer, limit)
+            rows = Prompts(part, source, tokenizer, limit, vision)
         else:
             model, scores = Path(run.inputs().model), config.algorithm.trains_scores
-            rows = Examples(part, source, Transcriber(tokenizer, source, model, scores=scores), limit)
+            rows = Examples(part, source, Transcriber(tokenizer, source, model, scores=scores, vision=vision), limit)
         if part.use == "validation":
             validation.append(rows)
         else:

@@ -1,10 +1,12 @@
 """One problem, whatever file and layout it came from."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from slurm_rl.data.rows import Row
+from slurm_rl.types import Placed
 
 Chat = list[dict[str, Any]]
 
@@ -19,6 +21,8 @@ class Task:
     plain: bool = False  # its layout gives text to the model without a chat template
     reference: str = field(default="", compare=False)  # the final answer in it, which the verifiers compare
     prefill: str = ""  # with which its source begins every reply
+    images: Sequence[str] = ()  # as data URLs, in the order of the prompt's <image> marks
+    placed: Sequence[Placed] = field(default=(), compare=False)  # the same among its tokens, once it has any
 
     @property
     def text(self) -> str:

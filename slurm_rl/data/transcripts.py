@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from slurm_rl.data.reasoning import CLOSES, OPENS
 from slurm_rl.data.rows import Row
 from slurm_rl.data.tasks import Chat, Task
 from slurm_rl.models.folder import padding_token, stop_tokens
+from slurm_rl.models.vision import Vision
 from slurm_rl.types import TrainingSample
 
 _CONTEXT = 64  # characters before a text that can decide how its beginning is tokenised
@@ -20,9 +22,11 @@ _CONTEXT = 64  # characters before a text that can decide how its beginning is t
 class Transcriber:
     """Tokenises the examples of one source. What the template cannot do with one is a ValueError."""
 
-    def __init__(self, tokenizer: Any, settings: Reading, model: Path, *, scores: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Any, settings: Reading, model: Path, *, scores: bool = False, vision: Vision | None = None
+    ) -> None:
         """With `scores`, the samples are for a reward model."""
-        self._encoder, self._scores, self._padding = Encoder(tokenizer, settings), scores, None
+        self._encoder, self._scores, self._padding = Encoder(tokenizer, settings, vision), scores, None
         stops = [one for one in (tokenizer.eos_token_id, *sorted(stop_tokens(model))) if one is not None]
         texts = [text for one in stops if (text := self._encoder.decode([one]))]
         if not texts:
@@ -85,6 +89,8 @@ class Transcriber:
                 samples.append(TrainingSample(last.prompt, last.reply + between + own, [], mask))
             else:
                 samples.append(TrainingSample(self._encoder.encode_rendered(before), own, []))
+            if images := self._encoder.placed((prompt + reply)[:at], samples[-1].prompt + samples[-1].reply):
+                samples[-1] = replace(samples[-1], images=images)
             seen = before + written
         return samples
 

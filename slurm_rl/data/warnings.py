@@ -1,6 +1,7 @@
 """What the launch says about rows and settings that cannot be meant, or seldom are."""
 
 import re
+from dataclasses import replace
 
 from slurm_rl.config.data import Source
 from slurm_rl.config.env import Env
@@ -21,16 +22,16 @@ def check_sample(tasks: list[Task], source: Source, env: Env, key: str) -> None:
     if "{{}}" in template or "{{prompt}}" in template:
         raise InputError("data.prompt_template: double braces would stay double; write {prompt} and \\boxed{}")
     for name in () if env.environment else ("image", "video"):
-        if any(f"<{name}>" in one.text and (one.columns.get(name) or one.columns.get(f"{name}s")) for one in tasks):
-            raise InputError(
-                f"{key}: its prompts refer to {name}s, which the model would not see; only text is supported"
-            )
+        unseen = (one for one in tasks if f"<{name}>" in one.text and not (name == "image" and one.images))
+        if any(one.columns.get(name) or one.columns.get(f"{name}s") for one in unseen):
+            remedy = "use a model that takes images" if name == "image" else "only text and images are supported"
+            raise InputError(f"{key}: its prompts refer to {name}s, which the model would not see; {remedy}")
 
 
 def reply_tags(task: Task, source: Source, tokenizer: LightTokenizer) -> list[str]:
     """How the text that a reward gets differs from what other trainers would give it."""
     encoder = Encoder(tokenizer, source)
-    prefill, tags = encoder.replies.prefill(encoder.encode(task)).strip(), encoder.replies.tags
+    prefill, tags = encoder.replies.prefill(encoder.encode(replace(task, images=()))).strip(), encoder.replies.tags
     notes = [f"rewards get each reply with the {prefill} that ends its prompt"] if prefill else []
     return notes + ([f"rewards see the special tokens {' '.join(tags)}"] if tags else [])
 
@@ -52,7 +53,9 @@ def warnings_about(tasks: list[Task], source: Source, env: Env) -> list[str]:
         "rows with a system message of their own do not get data.system_prompt": system and own_system,
         **{
             f"the rows' {name} is no part of the prompt": any(
-                task.columns.get(name) and not (name == "tools" and task.tools) for task in tasks
+                task.columns.get(name)
+                and not {"tools": task.tools, "image": task.images}.get(name.replace("images", "image"))
+                for task in tasks
             )
             for name in _UNUSED
             if not env.environment

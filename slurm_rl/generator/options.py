@@ -14,7 +14,7 @@ from slurm_rl.config.placement import place
 from slurm_rl.config.section import merge
 from slurm_rl.errors import InputError
 from slurm_rl.generator import compat
-from slurm_rl.models import hosted, load_spec
+from slurm_rl.models import hosted, load_spec, trained_spec
 from slurm_rl.models.folder import FP8_BLOCK, read_json
 from slurm_rl.models.layout import quantized
 from slurm_rl.models.spec import ModelSpec
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def vllm_arguments(program: Program, port: int) -> Any:
     config, parser = program.config, compat.cli_args.make_arg_parser(FlexibleArgumentParser())
     precision, placement = config.generator.precision, place(config)
-    spec = load_spec(program.inputs.model, config.model.family)
+    spec = trained_spec(program.inputs.model, config)
     needs_bf16 = compat.DEVICE == "cuda" or spec.recurrent  # its DeltaNet kernels know nothing else
     bf16 = precision in ("bf16", "fp8") or (precision == "auto" and needs_bf16)
     for key, used in [

@@ -17,6 +17,7 @@ from tokenizers.decoders import DecodeStream
 from vllm.inputs.engine import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+from slurm_rl.generator import images as kept_images
 from slurm_rl.generator import scoring
 from slurm_rl.generator.guard import Guard
 from slurm_rl.generator.scheduler import PLAIN_REPLY, WHOLE_REPLY
@@ -35,6 +36,8 @@ class Front(Guard):
 async def _dispatch(app: Any, scope: Any, receive: Any, send: Any) -> None:
     routes: dict[str, Any] = {
         "generate": _generate,
+        "lacking": kept_images.lacking,
+        "images": kept_images.keep,
         "logprobs": scoring.logprobs,
         "choose": scoring.choose,
         "score": scoring.score,
@@ -50,14 +53,19 @@ async def _dispatch(app: Any, scope: Any, receive: Any, send: Any) -> None:
         await Response(json.dumps(reply.result()), media_type="application/json")(scope, receive, send)
 
 
-async def _generate(engine: Any, prompt: list[int], sampling: dict[str, Any], salt: str) -> dict[str, Any]:
+async def _generate(
+    engine: Any, prompt: list[int], sampling: dict[str, Any], salt: str, images: list[list[int]] | None = None
+) -> dict[str, Any]:
+    if images and await kept_images.lacking(engine, [key for key, *_ in images]):
+        return {"missing": True}
+    given = kept_images.prompt_input(prompt, images, salt) if images else tokens_input(prompt, cache_salt=salt)
     plain = sampling.keys() <= {"max_tokens", "temperature", "stop_token_ids", "seed"}
     if stops := sampling.pop("stop", None):
-        return await _generate_until(engine, tokens_input(prompt, cache_salt=salt), sampling, stops)
+        return await _generate_until(engine, given, sampling, stops)
     whole = {"output_kind": RequestOutputKind.FINAL_ONLY, "flat_logprobs": True, "detokenize": False}
     settings = SamplingParams(**sampling, **whole, logprobs=0, skip_clone=True)
     kind = PLAIN_REPLY if plain else WHOLE_REPLY
-    results = engine.generate(tokens_input(prompt, cache_salt=salt), settings, kind + uuid.uuid4().hex)
+    results = engine.generate(given, settings, kind + uuid.uuid4().hex)
     (output,) = [result async for result in results][-1].outputs
     answer = {"tokens": list(output.token_ids), "finish_reason": output.finish_reason, "experts": None}
     if output.routed_experts is not None:

@@ -15,12 +15,14 @@ from slurm_rl.errors import InputError
 from slurm_rl.models.checks import check_no_adapter, check_settings
 from slurm_rl.models.folder import HEAD, locate, read_json
 from slurm_rl.models.spec import ModelSpec
+from slurm_rl.models.vision import Vision, processor_settings, with_tower
 
 Describe = Callable[[dict[str, Any]], ModelSpec]
 
 # A family is any file of this package that names its MODEL_TYPES.
 _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
 FAMILIES: dict[str, Describe] = {name: one.describe for one in _MODULES for name in getattr(one, "MODEL_TYPES", [])}
+_VISIONS = {name: one.vision for one in _MODULES if hasattr(one, "vision") for name in one.MODEL_TYPES}
 
 
 def load_spec(folder: str | Path, family: str | None = None) -> ModelSpec:
@@ -58,7 +60,35 @@ def load_spec(folder: str | Path, family: str | None = None) -> ModelSpec:
 def trained_spec(folder: str | Path, config: Config) -> ModelSpec:
     """The description of the model in this folder, as the config trains it."""
     spec = load_spec(folder, config.model.family)
+    if vision := trained_vision(folder, config):
+        spec = with_tower(spec, vision, Path(folder))
     return spec.scoring() if config.algorithm.trains_scores else spec
+
+
+def takes_images(folder: str | Path) -> bool:
+    settings = read_json(Path(folder, "config.json"))
+    return "vision_config" in settings and settings.get("model_type") in _VISIONS
+
+
+def load_vision(folder: str | Path, max_tokens: int | None = None) -> Vision:
+    """How the model in this folder sees an image, which is to take at most `max_tokens`."""
+    if not takes_images(folder):
+        kinds = ", ".join(name for name in _VISIONS if not name.endswith("_text"))
+        raise InputError(f"{folder}: this model takes no images; choose one of {kinds}, or remove data.images")
+    settings = read_json(Path(folder, "config.json"))
+    try:
+        return _VISIONS[settings["model_type"]](settings, processor_settings(Path(folder)), max_tokens)
+    except KeyError as error:
+        raise InputError(
+            f"{folder}: {error} is missing from its configs; restore them from the model's source"
+        ) from None
+    except ValueError as error:
+        raise InputError(f"{folder}: {error}") from None
+
+
+def trained_vision(folder: str | Path, config: Config) -> Vision | None:
+    """The same, if the run has images."""
+    return load_vision(folder, config.data.max_image_tokens) if config.data.images else None
 
 
 def _own(family: str) -> Describe:

@@ -1,10 +1,11 @@
-"""The text model of Qwen3.5, dense or with experts: Gated DeltaNet layers between layers of gated attention."""
+"""Qwen3.5, dense or with experts: Gated DeltaNet layers between layers of gated attention."""
 
 from collections.abc import Iterator
 
-from slurm_rl.models import rope
+from slurm_rl.models import qwen3_vl, rope
 from slurm_rl.models.blocks import Layer, Settings, decoder, heads, mixture
 from slurm_rl.models.spec import ModelSpec, Norm, Rows, Shape, Weight, taking_turns
+from slurm_rl.models.vision import TEXT_ONLY, Vision
 
 MODEL_TYPES = ["qwen3_5", "qwen3_5_moe"]
 
@@ -45,8 +46,16 @@ def describe(whole: Settings) -> ModelSpec:
         recurrent=recurrent,
         spare=r"^(model\.visual|mtp)\.",
         unquantized=r"\.in_proj_[ab]\.",
-        vllm={"language_model_only": True},
+        vllm=TEXT_ONLY,
     )
+
+
+def vision(whole: Settings, processor: Settings, max_tokens: int | None) -> Vision:
+    """That of Qwen3-VL, whose further outputs for the first layers it lacks."""
+    scaling = {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]} | rope.settings(whole["text_config"])
+    hf = whole["text_config"] | {"rope_parameters": scaling, "rope_scaling": None}
+    tower = whole["vision_config"] | {"deepstack_visual_indexes": []}
+    return qwen3_vl.vision({"text_config": hf, "vision_config": tower}, processor, max_tokens)
 
 
 def _gated_attention(layer: Layer) -> Iterator[Weight]:

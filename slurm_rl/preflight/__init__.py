@@ -29,6 +29,7 @@ from slurm_rl.planner.sizes import Sizes, known_spec
 from slurm_rl.preflight import models
 from slurm_rl.preflight.engines import check_options, check_role
 from slurm_rl.preflight.hosted import check_hosted
+from slurm_rl.preflight.images import with_images
 from slurm_rl.preflight.rewards import check_env
 from slurm_rl.preflight.sources import check_names, read_sources
 from slurm_rl.preflight.warnings import check_disk, check_fp8, warnings_about
@@ -107,6 +108,10 @@ def examine(
         if parts and (whole or not any(map(is_hub_name, config.data.paths))):
             rows = sum(len(part.rows) for part in parts if part.use == "train")
             config = (attempt(with_steps, config, rows) if rows else None) or config
+            if model and spec and (seeing := attempt(with_images, config, parts, model) or config) is not config:
+                config, spec = seeing, trained_spec(model, seeing)
+                tight = attempt(_check_fit, config, spec)  # again, now with the tower
+                tight = None if tight is None else tight + (attempt(_check_host, config, spec, ask_slurm) or [])
         at_hand = {key: one for key, one in located.items() if one}
         for key in (key for key in at_hand if key != POLICY):
             attempt(check_hosted, config, key, at_hand[key], tokenizer, parts or [])
@@ -199,6 +204,7 @@ def _inputs(
 
 
 def _check_shape(config: Config, folder: Path) -> None:
+    config = config.model_copy(update={"data": config.data.model_copy(update={"images": None})})  # it has no files yet
     _check_fit(config, spec := trained_spec(folder, config))
     _check_host(config, spec, ask_slurm=True)
 

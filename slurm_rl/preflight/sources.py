@@ -13,12 +13,14 @@ from slurm_rl.config.load import with_steps
 from slurm_rl.data import index
 from slurm_rl.data.fetch import Fetched, fetch_data, files_named, has_splits, is_hub_name
 from slurm_rl.data.folders import is_held_out
+from slurm_rl.data.image_scan import Sight
 from slurm_rl.data.index import Part, Use
 from slurm_rl.data.scan import Scan, scan, scan_examples
 from slurm_rl.data.splits import separate
 from slurm_rl.data.tokenizer import LightTokenizer
 from slurm_rl.data.warnings import check_sample, reply_tags, warnings_about
 from slurm_rl.errors import InputError, RunError
+from slurm_rl.preflight.images import sight_of, to_mount
 from slurm_rl.rundir.run import RunDir
 
 NAMED_FILES = 10
@@ -81,13 +83,17 @@ def _read(config: Config, name: str, use: Use, tokenizer: LightTokenizer | None,
     multi_turn = bool(env.environment)
     own_code = multi_turn or not all(verifiers)
     fetched = fetch_data(key, getattr(source, use), source.subset, split, scratch, source.prompt_key)
+    sight, limit = (
+        sight_of(config, source, fetched.shards, tokenizer.folder if tokenizer else None),
+        config.model.max_seq_len,
+    )
     if config.offline and (use == "train" or not config.generates):
         kind, scores = config.data.kind, config.algorithm.trains_scores
-        found = scan_examples(fetched.shards, source, kind, tokenizer, config.model.max_seq_len, scores=scores)
+        found = scan_examples(fetched.shards, source, kind, tokenizer, limit, scores=scores, sight=sight)
         notes = _about_length(found) + _about_files(fetched, getattr(source, use), use) + sorted(found.notes)
-        return Part(name, use, fetched.shards, found.rows, notes, kind=kind)
+        return _with_images(Part(name, use, fetched.shards, found.rows, notes, kind=kind), found, sight)
     needs = {"needs_answer": any(verifiers), "multi_turn": multi_turn, "own_code": own_code}
-    found = scan(fetched.shards, source, tokenizer, config.model.max_seq_len, **needs)
+    found = scan(fetched.shards, source, tokenizer, limit, **needs, sight=sight)
 
     notes = _about_length(found)
     if found.cell_errors:
@@ -95,7 +101,7 @@ def _read(config: Config, name: str, use: Use, tokenizer: LightTokenizer | None,
         notes.append(f"{found.cell_errors:,} {fate} with a spreadsheet's error, such as #N/A, for an answer")
     notes += _about_files(fetched, getattr(source, use), use)
     forms = sorted(found.answer_forms) if own_code else None
-    part = Part(name, use, fetched.shards, found.rows, notes + sorted(found.notes), forms)
+    part = _with_images(Part(name, use, fetched.shards, found.rows, notes + sorted(found.notes), forms), found, sight)
     sample = part.sample(source, 32)
     if use == "train":
         check_sample(sample, source, env, key)
@@ -103,6 +109,12 @@ def _read(config: Config, name: str, use: Use, tokenizer: LightTokenizer | None,
     if tokenizer and own_code and not multi_turn:
         part.notes.extend(reply_tags(sample[0], source, tokenizer))
     return part
+
+
+def _with_images(part: Part, found: Scan, sight: Sight | None) -> Part:
+    if not sight or found.image_folders is None:
+        return part
+    return replace(part, image_bases=sight.bases, image_folders=to_mount(found.image_folders))
 
 
 def _about_length(found: Scan) -> list[str]:

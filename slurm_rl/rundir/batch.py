@@ -1,7 +1,7 @@
 """The batch file: one data-parallel rank's shard of a step, packed and ready to train on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from slurm_rl.rundir import files
 
 FORMAT = 1
 _STORED_AS = {"loss_mask_T": "valid_T"}
+_PIXELS = "pixels."
 
 
 @dataclass(frozen=True)
@@ -27,17 +28,25 @@ class Pack:
     episode_fraction_T: np.ndarray | None = None  # of its episode's trained tokens that the sequence has; None: all
     teacher_ids_TK: np.ndarray | None = None  # for distillation: the sampled token, and the teacher's likeliest
     teacher_logprobs_TK: np.ndarray | None = None
+    image_T: np.ndarray | None = None  # the key of the image whose features stand in for the token's embedding, or 0
+    image_row_T: np.ndarray | None = None  # which row of those features
+    position_T3: np.ndarray | None = None  # for M-RoPE: in time, in rows and in columns
+    pixels: dict[int, bytes] = field(default_factory=dict)  # of each image, by its key
+
+    @property
+    def columns(self) -> dict[str, np.ndarray]:
+        return {name: values for name, values in vars(self).items() if isinstance(values, np.ndarray)}
 
     @classmethod
     def joined(cls, packs: Sequence["Pack"]) -> "Pack":
-        names = [name for name, values in vars(packs[0]).items() if values is not None]
-        return cls(**{name: np.concatenate([getattr(pack, name) for pack in packs]) for name in names})
+        columns = {name: np.concatenate([getattr(pack, name) for pack in packs]) for name in packs[0].columns}
+        return cls(**columns, pixels={key: one for pack in packs for key, one in pack.pixels.items()})
 
     def part(self, first: int, end: int) -> "Pack":
         """The sequences from `first` up to `end`."""
         tokens = slice(self.lengths_S[:first].sum(), self.lengths_S[:end].sum())
-        columns = {name: values[tokens] for name, values in vars(self).items() if values is not None}
-        return Pack(**columns | {"lengths_S": self.lengths_S[first:end]})
+        columns = {name: values[tokens] for name, values in self.columns.items()}
+        return Pack(**columns | {"lengths_S": self.lengths_S[first:end]}, pixels=self.pixels)
 
 
 Update = list[Pack]  # one rank's shard of one optimiser step; every rank has as many packs
@@ -45,8 +54,9 @@ Update = list[Pack]  # one rank's shard of one optimiser step; every rank has as
 
 def write_batch(path: Path, updates: list[Update]) -> None:
     packs = [pack for update in updates for pack in update]
-    columns = vars(Pack.joined(packs)).items()
-    arrays = {_STORED_AS.get(name, name): values for name, values in columns if values is not None}
+    whole = Pack.joined(packs)
+    arrays = {_STORED_AS.get(name, name): values for name, values in whole.columns.items()}
+    arrays |= {f"{_PIXELS}{key}": np.frombuffer(content, np.uint8) for key, content in whole.pixels.items()}
     arrays |= {
         "format": np.array([FORMAT]),
         "pack_sequences": np.array([len(pack.lengths_S) for pack in packs]),
@@ -61,7 +71,13 @@ def read_batch(path: Path) -> list[Update]:
         raise InputError(f"{path}: it has format {arrays['format'][0]} and this release reads {FORMAT}")
     lengths = np.split(arrays["lengths_S"], np.cumsum(arrays["pack_sequences"])[:-1])
     cuts = np.cumsum([one.sum() for one in lengths])[:-1]
-    keys = {field.name: _STORED_AS.get(field.name, field.name) for field in fields(Pack)[1:]}
+    keys = {one.name: _STORED_AS.get(one.name, one.name) for one in fields(Pack)[1:]}
     columns = {name: np.split(arrays[key], cuts) for name, key in keys.items() if key in arrays}
-    packs = (Pack(one, **{name: parts[at] for name, parts in columns.items()}) for at, one in enumerate(lengths))
+    pixels = {
+        int(name[len(_PIXELS) :]): arrays.pop(name).tobytes() for name in list(arrays) if name.startswith(_PIXELS)
+    }
+    packs = (
+        Pack(one, **{name: parts[at] for name, parts in columns.items()}, pixels=pixels)
+        for at, one in enumerate(lengths)
+    )
     return [[next(packs) for _ in range(count)] for count in arrays["update_packs"]]

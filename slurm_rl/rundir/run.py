@@ -31,7 +31,7 @@ _MAY_CHANGE = (
     *("env.episode_timeout_s", "env.endpoint_host"),
     *("trainer.nodes", "trainer.gpus_per_node", "trainer.parallel", "trainer.micro_batch_tokens"),
     *("trainer.recompute_activations", "trainer.offload_optimizer", "algorithm.dynamic_sampling.max_batches"),
-    *("trainer.attention", "trainer.transformer_engine", "trainer.epochs"),
+    *("trainer.attention", "trainer.transformer_engine", "trainer.epochs", "data.images", "data.image_folder"),
     *(
         f"{model}.{key}"
         for model in ("teacher", "data.teacher", "judge", "reward_model")

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from slurm_rl.algorithms.losses import Loss
 from slurm_rl.algorithms.schedules import learning_rate
 from slurm_rl.config.placement import place
+from slurm_rl.models import trained_vision
 from slurm_rl.rewards.stored import load_kept
 from slurm_rl.rundir.batch import read_batch
 from slurm_rl.rundir.trainer_commands import CommandChannel, stage_names
@@ -122,7 +123,15 @@ def main(program: Program) -> None:
 def _load_policy(program: Program, ranks: Ranks, loss: Loss) -> Policy:
     config, (settings, fallback) = program.config, sizing.choose(program, ranks)
     algorithm, rollout = config.algorithm, config.rollout
-    load = partial(Policy, Path(program.inputs.model), settings, ranks, family=config.model.family, fallback=fallback)
+    load = partial(
+        Policy,
+        Path(program.inputs.model),
+        settings,
+        ranks,
+        family=config.model.family,
+        fallback=fallback,
+        vision=trained_vision(program.inputs.model, config),
+    )
     return load(
         1.0 if config.offline else rollout.temperature,
         reference=algorithm.needs_reference or loss.needs_reference,

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -95,8 +96,9 @@ class MicroBatch:
     def filler(self) -> "MicroBatch":
         """A micro-batch with the same columns and no valid token, which keeps a rank in step with the others."""
         empty = self.only(torch.zeros_like(self.tokens_V, dtype=torch.bool))
-        columns = {name: values for name, values in vars(self.pack).items() if values is not None}
-        blank = {name: np.zeros((2, *values.shape[1:]), values.dtype) for name, values in columns.items()}
+        blank: dict[str, Any] = {
+            name: np.zeros((2, *one.shape[1:]), one.dtype) for name, one in self.pack.columns.items()
+        }
         blank |= {"experts_TLK": blank["experts_TLK"] - 1} if "experts_TLK" in blank else {}
-        pack = Pack(**blank | {"lengths_S": np.array([2])})
-        return replace(empty, pack=pack, sequences=Sequences(empty.sequences.index_V, 1))
+        blank["lengths_S"] = np.array([2])
+        return replace(empty, pack=Pack(**blank), sequences=Sequences(empty.sequences.index_V, 1))

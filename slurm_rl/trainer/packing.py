@@ -7,7 +7,8 @@ that each has all rows, for some of the heads.
 T tokens of the pack and P with padding; U rows, R = U / cp on this rank; L layers, and K experts a token.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,18 @@ def shared_lengths(pack: Pack) -> np.ndarray:
         differs = pack.tokens_T[before] != pack.tokens_T[now]
         if pack.experts_TLK is not None:
             differs |= (pack.experts_TLK[before] != pack.experts_TLK[now]).any((1, 2))
+        if pack.image_T is not None:
+            differs |= pack.image_T[before] != pack.image_T[now]
         shared_S[index] = np.append(differs, True).argmax()
     return shared_S
+
+
+def _images(pack: Pack) -> list[list[int]]:
+    """The first and the last token of each image."""
+    if pack.image_T is None or pack.image_row_T is None or not len(places_N := np.flatnonzero(pack.image_T)):
+        return []
+    begins_N = pack.image_row_T[places_N] == 0
+    return np.stack([places_N[begins_N], places_N[np.roll(begins_N, -1)]], axis=1).tolist()
 
 
 def to_device(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -55,9 +66,16 @@ class Packing(PackedSeqParams):
     row_P: Tensor
     turns_2UF: list[Tensor]  # for each kind of RoPE, the cosine and sine by which it turns each of its F pairs
     experts_RLK: Tensor | None  # that the generator chose, or -1; only this tensor-parallel rank's shard of R
+    pack: Pack
+    source_R: np.ndarray  # each row's place among the pack's tokens
+    # For each image: its first row, the first token of its sequence, and its own first and last token.
+    image_spans: list[tuple[int, int, int, int]]
+    deepstack: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # rows, and what each first layer adds to them
 
     @classmethod
-    def of(cls, pack: Pack, ranks: Ranks, frequencies_F: list[Tensor], alignment: int = 1) -> "Packing":
+    def of(
+        cls, pack: Pack, ranks: Ranks, frequencies_F: list[Tensor], alignment: int = 1, axes_F: Sequence[int] = ()
+    ) -> "Packing":
         """Lays out a micro-batch. Each tensor-parallel rank gets a multiple of `alignment` rows."""
         tp, cp, count = ranks.parallel.tp, ranks.parallel.cp, len(pack.tokens_T)
         shared_S, padded_S = shared_lengths(pack), pack.lengths_S.copy()
@@ -68,14 +86,20 @@ class Packing(PackedSeqParams):
         row_P = own_P.cumsum() - 1
         for before, start, shared in zip(bounds, bounds[1:], shared_S[1:], strict=False):
             row_P[start : start + shared] = row_P[before : before + shared]
-        source_R = own_P.nonzero()[0].clip(max=count - 1).reshape(cp, -1)[ranks.cp]  # padding repeats the last token
+        source_U = own_P.nonzero()[0].clip(max=count - 1)  # padding repeats the last token
+        source_R = source_U.reshape(cp, -1)[ranks.cp]
         place_T = row_P[:count] - ranks.cp * len(source_R)
 
         def tensor(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
             return to_device(values, dtype, ranks.device)
 
-        experts, position_U1 = pack.experts_TLK, tensor(position_P[own_P], torch.float32)[:, None]
-        angles_UF = [position_U1 * one for one in frequencies_F]
+        experts, position_UF = pack.experts_TLK, tensor(position_P[own_P], torch.float32)[:, None]
+        if pack.position_T3 is not None:
+            position_UF = tensor(pack.position_T3[source_U], torch.float32)[:, tensor(axes_F)]
+        angles_UF = [position_UF * one for one in frequencies_F]
+        spans = [
+            (row_P[first], first - position_P[first], first, last) for first, last in _images(pack) if own_P[first]
+        ]
         return cls(
             qkv_format="thd",
             cu_seqlens_q=tensor(own_bounds, torch.int32),
@@ -89,6 +113,9 @@ class Packing(PackedSeqParams):
             row_P=tensor(row_P),
             turns_2UF=[torch.stack([one.cos(), one.sin()]) for one in angles_UF],
             experts_RLK=None if experts is None else tensor(experts[source_R.reshape(tp, -1)[ranks.tp]], torch.int16),
+            pack=pack,
+            source_R=source_R,
+            image_spans=np.array(spans).tolist(),
         )
 
     def turns(self, window: int | None) -> Tensor:

@@ -22,6 +22,7 @@ from torch.nn.functional import embedding
 from slurm_rl.config.schema import Trainer
 from slurm_rl.models import load_spec
 from slurm_rl.models.layout import micro_batches_at_once
+from slurm_rl.models.vision import Vision, with_tower
 from slurm_rl.rundir.batch import Pack
 from slurm_rl.trainer import compat, fp8
 from slurm_rl.trainer.adapters import Adapters
@@ -34,6 +35,7 @@ from slurm_rl.trainer.packing import Packing
 from slurm_rl.trainer.ranks import Ranks
 from slurm_rl.trainer.shards import Shards
 from slurm_rl.trainer.step_down import Fallback, StepDown
+from slurm_rl.trainer.tower import attach_tower
 
 # From a micro-batch, and the columns of `token_outputs`: what to minimise, and what to report.
 LossFunction = Callable[..., tuple[Tensor, Tensor]]
@@ -55,14 +57,18 @@ class Policy:
         top_k: int | None = None,
         head: Literal["vocabulary", "reward", "value"] = "vocabulary",
         critic: "Policy | None" = None,
+        vision: Vision | None = None,
     ) -> None:
         """With a `head` of one number, what is called a log-prob here is that number. A `critic` rests and is saved
         together with this model.
         """
         spec, self.ranks, self.critic = load_spec(folder, family), ranks, critic
+        spec, self._rope_axes = (with_tower(spec, vision, folder), vision.rope_axes) if vision else (spec, ())
         self.spec = spec if head == "vocabulary" else spec.scoring()
         self.offloader: CpuOffloader = critic.offloader if critic else CpuOffloader()
         self.models = build_model(self.spec, settings, ranks)
+        if vision:
+            attach_tower(self.models, folder, self.spec, vision, ranks)
         self.shards = Shards(self.models, self.spec, ranks)
         # Values that start at 0 add no noise to the first advantages.
         self.shards.load(folder, (spec.transformer["hidden_size"] + 1) ** -0.5 if head == "reward" else 0.0)
@@ -237,7 +243,7 @@ class Policy:
                 value, result = (loss if index < count else _plain_sum)(batch, *outputs_VO[:, :3].unbind(1), *top)
                 return value, no_tokens, result
 
-            packing = Packing.of(batch.pack, self.ranks, self._frequencies_F, self._alignment)
+            packing = Packing.of(batch.pack, self.ranks, self._frequencies_F, self._alignment, self._rope_axes)
             head = partial(self._read_out, batch, packing)
             return model(packing.tokens_R[None], None, None, packed_seq_params=packing, output_processor=head), finish
 

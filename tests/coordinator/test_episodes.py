@@ -40,7 +40,7 @@ class Parrot:
     def __init__(self):
         self.groups, self.running, self.asked = 0, 0, []
 
-    async def generate(self, prompt, sampling):
+    async def generate(self, prompt, sampling, images=()):
         choices = Letters().decode(prompt).split("|")
         text = choices[sum(before is prompt for before, _ in self.asked) % len(choices)]
         self.asked.append((prompt, sampling))
@@ -168,7 +168,7 @@ def test_a_reward_sees_both_tags_around_the_reasoning(tmp_path, special, asked, 
     (tmp_path / "config.json").write_text('{"eos_token_id": 1}')
 
     class Scripted(Parrot):
-        async def generate(self, prompt, sampling):
+        async def generate(self, prompt, sampling, images=()):
             return Reply(tokenizer.encode(said, add_special_tokens=False), [], False, 0)
 
         async def score(self, task, replies, *_):
@@ -189,7 +189,7 @@ def test_the_space_between_a_prefill_and_its_reply_reaches_the_reward(tmp_path, 
     (tmp_path / "config.json").write_text('{"eos_token_id": 1}')
 
     class Scripted(Parrot):
-        async def generate(self, prompt, sampling):
+        async def generate(self, prompt, sampling, images=()):
             return Reply([vocabulary[piece] for piece in said], [], False, 0)
 
         async def score(self, task, replies, *_):

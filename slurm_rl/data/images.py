@@ -1,0 +1,188 @@
+"""The images of a row or a message. Each becomes a data URL, with <image> in the text where it belongs.
+
+Whatever is wrong with one is a ValueError.
+"""
+
+import base64
+import io
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from slurm_rl.data.rows import Row, parse_list
+from slurm_rl.data.tasks import Chat
+
+MARK = "<image>"  # as verl and LLaVA write it
+COLUMNS = "images", "image"
+MAX_PIXELS, MAX_BYTES = 64 * 10**6, 32 * 2**20
+FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"  # Pillow would read others by running a program
+
+_CHATS = "prompt", "question", "problem", "messages", "conversations", "conversation", "responses_create_params"
+_PARTS = "image", "image_url", "input_image"
+_BASE64 = re.compile(r"iVBORw0K|[/_]9j[/_]|R0lGOD|UklGR|Qk[\w+/-]{40}|SUkqA|TU0AK")  # how those formats begin
+_FILE = re.compile(r"(?i)\.(png|jpe?g|webp|gif|bmp|tiff?)(\?.*)?\s*\Z")
+
+
+class ImageReader:
+    """Takes the images out of rows. Without a `folder`, text never names a file."""
+
+    def __init__(self, folder: str | None = None, prompt_key: str | None = None) -> None:
+        self._folder, self._chats = folder, (*_CHATS, "chosen", "rejected", (prompt_key or "").lower().split(".")[0])
+        self.folders: set[str] = set()  # from which it has read files
+
+    def take(self, row: Row) -> tuple[Row, list[str]]:
+        """The row with a mark for each image in its messages, and those images, or else the ones of its column."""
+        parts: dict[str, list[Any]] = {name: [] for name in row if name.strip().lower() in self._chats}
+        marked = row | {name: _marked(row[name], found) for name, found in parts.items()}
+        given, *others = [found for found in parts.values() if found] or [[]]
+        if any(one != given for one in others):  # the two sides of a pair may both hold the whole chat
+            raise ValueError("has different images in two of its columns; only a prompt may have images")
+        listed = _listed(row)
+        if not given:
+            return row, list(map(self.url, listed))
+        if (wanted := given.count(None)) and wanted != len(listed):
+            raise ValueError(f"its messages have places for {wanted} images, but it lists {len(listed)}")
+        return marked, [self.url(listed.pop(0) if one is None else one) for one in given]
+
+    def message(self, content: list[Any]) -> tuple[str, list[str]]:
+        """The text and the images of a message's parts."""
+        found: list[Any] = []
+        return "".join(part["text"] for part in _marked(content, found)), list(map(self.url, found))
+
+    def url(self, value: Any) -> str:
+        content = self._bytes(value)
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"an image's file has more than {MAX_BYTES // 2**20} MiB; scale it down")
+        return f"data:image/*;base64,{base64.b64encode(content).decode()}"
+
+    def _bytes(self, value: Any) -> bytes:
+        if isinstance(value, dict):  # as the datasets library, OpenAI and Qwen's tools write it
+            keys = "bytes", "image", "image_url", "url", "path", "base64"
+            return self._bytes(next(filter(None, map(value.get, keys)), None))
+        if isinstance(value, bytes):
+            return value
+        if is_picture(value):
+            value.save(saved := io.BytesIO(), "PNG", compress_level=1)
+            return saved.getvalue()
+        if isinstance(value, str) and (value.startswith("data:") or _BASE64.match(value)) and "." not in value[-6:]:
+            return base64.urlsafe_b64decode(value.rpartition(",")[2] + "==")  # it takes both alphabets
+        if isinstance(value, str) and re.match(r"(?i)\s*(?!file:)\w+://", value):
+            raise ValueError(f"an image is the URL {value[:100]!r}, which is never fetched; give its bytes or its file")
+        if not (isinstance(value, Path) or (isinstance(value, str) and self._folder)):
+            raise ValueError(f"{value!r:.100} is no image; give {'a path, ' * bool(self._folder)}bytes or a data URL")
+        path = os.path.join(self._folder or "", os.path.expanduser(str(value).strip().removeprefix("file://")))
+        if not os.path.isfile(path):
+            raise ValueError(f"the image {path[:300]} does not exist; correct the path, or set data.image_folder")
+        self.folders |= {os.path.dirname(os.path.abspath(path)), os.path.dirname(os.path.realpath(path))}
+        try:
+            with open(path, "rb") as file:
+                return file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise ValueError(f"the image {path} cannot be read: {error.strerror}") from None
+
+
+def is_picture(value: Any) -> bool:
+    """Whether it is one of Pillow's images. A run without any does not import Pillow to find that out."""
+    return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
+
+
+def attached(chat: Chat, urls: Sequence[str]) -> Chat:
+    """The chat with each message's `image_urls`. Without any mark, they stand before the user's first message."""
+    if not urls:
+        return chat
+    counts = [one["content"].count(MARK) * (one["role"] != "assistant") for one in chat]
+    if not any(counts) and (first := next((one for one in chat if one["role"] == "user"), None)):
+        marked = first | {"content": MARK * len(urls) + first["content"]}
+        return attached([marked if one is first else one for one in chat], urls)
+    if sum(counts) != len(urls):
+        raise ValueError(f"has {len(urls)} images, but {sum(counts)} of {MARK} outside the assistant's messages")
+    rest = iter(urls)
+    return [
+        one | {"image_urls": [next(rest) for _ in range(count)]} if count else one
+        for one, count in zip(chat, counts, strict=True)
+    ]
+
+
+def size_of(url: str, *, verify: bool = False) -> tuple[int, int]:
+    """An image's width and height, as it is to be shown. To `verify` it, all of it is decoded."""
+    with _Decoding(url) as image:
+        width, height = image.size
+        if verify:
+            image.draft(None, (1, 1))  # a JPEG is then read through at an eighth of its size
+            image.load()
+        return (height, width) if _turned(image) else (width, height)
+
+
+def decoded(url: str) -> Any:
+    """An image in RGB, upright, and on white where it is transparent."""
+    from PIL import Image, ImageOps
+
+    with _Decoding(url) as image:
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode.startswith("I;16"):  # converting would make all but its darkest 256 values white
+            upright = upright.point(lambda value: value / 257)
+        if not upright.has_transparency_data:
+            return upright.convert("RGB")
+        return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert("RGB")
+
+
+class _Decoding:
+    """Opens an image, and turns whatever Pillow raises about it into a ValueError."""
+
+    def __init__(self, url: str) -> None:
+        self._content = base64.b64decode(url.rpartition(",")[2])
+
+    def __enter__(self) -> Any:
+        from PIL import Image
+
+        try:
+            image = Image.open(io.BytesIO(self._content), formats=FORMATS)
+        except Image.DecompressionBombError:
+            image = None
+        except Exception:  # each format has errors of its own
+            raise ValueError(f"an image is broken, or is none of {', '.join(FORMATS)}; save it again") from None
+        if not image or image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"an image has more than {MAX_PIXELS // 10**6} million pixels; scale it down")
+        return image
+
+    def __exit__(self, _kind: Any, error: BaseException | None, _trace: Any) -> None:
+        if isinstance(error, Exception):
+            raise ValueError(f"an image is broken ({error}); save it again") from None
+
+
+def _turned(image: Any) -> bool:
+    """Whether a camera has noted that it was held sideways. Pillow allows for that by itself in a TIFF."""
+    return image.format != "TIFF" and image.getexif().get(0x0112) in (5, 6, 7, 8)
+
+
+def _listed(row: Row) -> list[Any]:
+    """What the row's column of images holds. An `image` may also be a container's, which is passed over."""
+    cells = {name.strip().lower(): value for name, value in row.items() if name.strip().lower() in COLUMNS}
+    value = cells.get("images") or cells.get("image") or []
+    value = parse_list(value) if isinstance(value, str) and value.startswith("[") else value
+    if isinstance(value, str) and not cells.get("images"):
+        return [value] if value.startswith("data:") or _BASE64.match(value) or _FILE.search(value[-300:]) else []
+    return list(value) if isinstance(value, list) else [value]
+
+
+def _marked(value: Any, found: list[Any]) -> Any:
+    """Replaces each image among the parts of messages by a mark, and adds it to `found`, or None for a mere place."""
+    if isinstance(value, dict):
+        return {key: _marked(one, found) for key, one in value.items()}
+    if not isinstance(value, list):
+        return value
+    if not any(isinstance(one, dict) and one.get("type") in _PARTS for one in value):
+        return [_marked(one, found) for one in value]
+    parts = []
+    for part in value:
+        if isinstance(part, dict) and part.get("type") in _PARTS:
+            keys = "image", "image_url", "url", "path", "base64", "bytes"
+            found.append(next(filter(None, map(part.get, keys)), None))
+            part = {"type": "text", "text": MARK}
+        elif isinstance(part, dict) and isinstance(part.get("text"), str):  # converted data often has both
+            part = part | {"text": part["text"].replace(MARK, "")}
+        parts.append(part)
+    return parts
