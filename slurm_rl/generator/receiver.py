@@ -15,7 +15,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from slurm_rl.config.schema import GeneratorParallel
 from slurm_rl.errors import RunError
-from slurm_rl.generator import compat
+from slurm_rl.generator import compat, gpt_oss
 from slurm_rl.models import trained_spec
 from slurm_rl.models.folder import SCALES
 from slurm_rl.models.layout import quantized
@@ -170,6 +170,8 @@ def _nothing_left_stale(model: Any) -> Iterator[None]:
     Of a scale that never came, vLLM says nothing. It reports some experts by the module above theirs.
     """
     load = model.load_weights
+    if type(model).__name__ == "GptOssForCausalLM":
+        load = partial(gpt_oss.load_weights, model, load)
 
     def load_all(weights: Tensors) -> set[str]:
         scales = {name for name, _ in model.named_parameters() if name.endswith(SCALES)}

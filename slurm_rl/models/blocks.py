@@ -2,15 +2,17 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from slurm_rl.models import rope
-from slurm_rl.models.spec import ACTIVATIONS, Head, ModelSpec, Norm, Shape, Weight
+from slurm_rl.models.spec import ACTIVATIONS, EMBEDDING, Head, ModelSpec, Norm, Shape, Weight
 
 Settings = dict[str, Any]
 
+EXPERT = "mlp.experts.local_experts.{}"  # Megatron's name for one
 _OTHER_NORMS = "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon", "norm_eps"
 
 
@@ -31,6 +33,7 @@ def _require_plain(hf: Settings, chosen: Settings) -> None:
         "embedding_scale": {"embedding_multiplier": 1},
         "residual_scale": {"residual_multiplier": 1},
         "window": {"use_sliding_window": False},
+        "rotates": {"no_rope_layers": None},
     }
     windowed = "use_sliding_window" not in hf and not str(hf.get("model_type")).startswith("qwen")  # Qwen's is opt-in
     if windowed and (hf.get("sliding_window") or math.inf) < hf["max_position_embeddings"]:
@@ -117,17 +120,29 @@ class Layer:
         yield self.module(f"{name}.linear_fc1", gate_and_up, rows, expert=expert)
         yield self.module(f"{name}.linear_fc2", {f"{theirs}.down_proj": (self.hidden, width)}, columns, expert=expert)
 
-    def ungated_mlp(self, width: int, up: str = "mlp.up_proj", down: str = "mlp.down_proj") -> Iterator[Weight]:
-        yield self.module("mlp.linear_fc1", {up: (width, self.hidden)}, 0)
-        yield self.module("mlp.linear_fc2", {down: (self.hidden, width)}, 1)
+    def ungated_mlp(
+        self,
+        width: int,
+        up: str = "mlp.up_proj",
+        down: str = "mlp.down_proj",
+        name: str = "mlp",
+        expert: int | None = None,
+    ) -> Iterator[Weight]:
+        rows, columns = (0, 1) if expert is None else (None, None)
+        yield self.module(f"{name}.linear_fc1", {up: (width, self.hidden)}, rows, expert=expert)
+        yield self.module(f"{name}.linear_fc2", {down: (self.hidden, width)}, columns, expert=expert)
 
     def router(self, experts: int) -> Weight:
         return self.module("mlp.router", {"mlp.gate": (experts, self.hidden)})
 
-    def experts(self, count: int) -> Iterator[Weight]:
+    def sigmoid_router(self, experts: int) -> Iterator[Weight]:
+        """The router of a `sigmoid_mixture`, with the bias that sways its choice."""
+        yield self.router(experts)
+        yield self.weight("mlp.router.choice_bias", {"mlp.gate.e_score_correction_bias": (experts,)}, fp32=True)
+
+    def experts(self, count: int, theirs: str = "mlp.experts") -> Iterator[Weight]:
         for expert in range(count):
-            theirs = f"mlp.experts.{expert}"
-            yield from self.mlp(self.hf["moe_intermediate_size"], "mlp.experts.local_experts.{}", theirs, expert)
+            yield from self.mlp(self.hf["moe_intermediate_size"], EXPERT, f"{theirs}.{expert}", expert)
 
 
 def mixture(hf: Settings, experts: int, sparse: Callable[[int], bool], *, normalised: bool) -> Settings:
@@ -140,6 +155,27 @@ def mixture(hf: Settings, experts: int, sparse: Callable[[int], bool], *, normal
         "moe_router_pre_softmax": not normalised,  # whether the chosen experts' scores are made to add up to 1
         "moe_router_score_function": "softmax",
     }
+
+
+def sigmoid_mixture(hf: Settings, sparse: Callable[[int], bool], shared: int) -> Settings:
+    """The same for DeepSeek's kind of router, beside a shared expert of this width."""
+    return mixture(hf, hf["n_routed_experts"], sparse, normalised=hf["norm_topk_prob"]) | {
+        "moe_router_score_function": "sigmoid",
+        "moe_router_num_groups": hf["n_group"],
+        "moe_router_group_topk": hf["topk_group"],
+        "moe_router_topk_scaling_factor": hf["routed_scaling_factor"],
+        "moe_shared_expert_intermediate_size": shared or None,
+    }
+
+
+def _renamed(weight: Weight, names: dict[str, str]) -> Weight:
+    def stored(name: str) -> str:
+        for pattern, replacement in names.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    order = tuple((stored(name), first, count) for name, first, count in weight.order)
+    return replace(weight, parts={stored(name): shape for name, shape in weight.parts.items()}, order=order)
 
 
 def decoder(
@@ -155,12 +191,15 @@ def decoder(
     embedding_scale: float | None = None,
     residual_scale: float | None = None,
     rotated: int | None = None,
+    rotates: Callable[[Layer], bool] | None = None,
     prefix: str = "model.",
+    names: dict[str, str] | None = None,
     **others: Any,
 ) -> ModelSpec:
     """A decoder that is like Llama, but for what is given here. docs/models.md describes the arguments."""
-    chosen = {"norm": norm, "activation": activation, "window": window, "head": head, "rotated": rotated}
-    _require_plain(hf, chosen | {"embedding_scale": embedding_scale, "residual_scale": residual_scale})
+    chosen: Settings = {"norm": norm, "activation": activation, "window": window, "head": head, "rotated": rotated}
+    chosen |= {"rotates": rotates, "embedding_scale": embedding_scale, "residual_scale": residual_scale}
+    _require_plain(hf, chosen)
     norm, activation = norm or Norm(), activation or "silu"
     if activation not in ACTIVATIONS:
         raise ValueError(f"the activation {activation!r} is not supported; choose from {', '.join(ACTIVATIONS)}")
@@ -171,17 +210,17 @@ def decoder(
         kinds = ["weight", "bias"] if norm.kind == "layer" else ["weight"]
         return [Weight(f"{ours}.{kind}", {f"{theirs}.{kind}": (hidden,)}, place) for kind in kinds]
 
-    names = {"input_layernorm": "input_layernorm", "pre_mlp_layernorm": "post_attention_layernorm"}
+    norms = {"input_layernorm": "input_layernorm", "pre_mlp_layernorm": "post_attention_layernorm"}
     if norm.sandwich:
-        names |= {"pre_mlp_layernorm": "pre_feedforward_layernorm", "mlp.post_norm": "post_feedforward_layernorm"}
-        names |= {"self_attention.post_norm": "post_attention_layernorm"}
+        norms |= {"pre_mlp_layernorm": "pre_feedforward_layernorm", "mlp.post_norm": "post_feedforward_layernorm"}
+        norms |= {"self_attention.post_norm": "post_attention_layernorm"}
     layers = [Layer(hf, number, f"{prefix}layers.{number}.") for number in range(hf["num_hidden_layers"])]
-    weights = [
-        Weight("embedding.word_embeddings.weight", {f"{prefix}embed_tokens.weight": (vocab, hidden)}, "first", 0)
-    ]
+    weights = [Weight(EMBEDDING, {f"{prefix}embed_tokens.weight": (vocab, hidden)}, "first", 0)]
     for layer in layers:
-        first, *later = (norm_weights(ours, layer.prefix + theirs, layer.number) for ours, theirs in names.items())
-        weights += [*first, *attention(layer), *itertools.chain(*later), *mlp(layer)]
+        first, second, *after = (norm_weights(one, layer.prefix + name, layer.number) for one, name in norms.items())
+        mixing, feeding = list(attention(layer)), list(mlp(layer))  # a layer may lack either, and then its norm too
+        weights += [*first * (norm.before and bool(mixing)), *mixing, *second * (norm.before and bool(feeding))]
+        weights += [*itertools.chain(*after), *feeding]
     weights += norm_weights("decoder.final_layernorm", f"{prefix}norm", "last")
     if not tied:
         weights.append(Weight("output_layer.weight", {"lm_head.weight": (vocab, hidden)}, "last", 0))
@@ -209,18 +248,20 @@ def decoder(
         positions,
         tied,
         frequencies,
-        tuple(weights),
+        tuple(_renamed(weight, names) if names else weight for weight in weights),
         norm=norm,
         activation=activation,
         head=head or Head(),
         embedding_scale=embedding_scale or 1.0,
         residual_scale=residual_scale or 1.0,
         windows={number: one for number, one in sizes.items() if one},
+        unrotated=frozenset(layer.number for layer in layers if rotates and not rotates(layer)),
         **others,
     )
-    if spec.experts and (activation != "silu" or not spec.gated):
-        raise ValueError("experts with another MLP than SwiGLU are not supported; choose another model")
-    if spec.windows and spec.transformer.get("multi_latent_attention"):
-        raise ValueError("latent attention with a window is not supported; choose another model")
+    if (spec.windows or spec.unrotated) and spec.transformer.get("multi_latent_attention"):
+        raise ValueError("latent attention with a window or without RoPE is not supported; choose another model")
+    halved = not all(spec.has(at, "self_attention.") and spec.has(at, "mlp.") for at in range(len(layers)))
+    if (norm.sandwich or spec.residual_scale != 1) and (spec.biased or halved):
+        raise ValueError("a norm or scale on a block's output needs layers with both blocks, and no output bias")
     _require_as_stated(hf, spec)
     return spec

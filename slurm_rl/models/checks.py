@@ -14,13 +14,15 @@ _FOLLOWED = {
     *("moe_router_topk", "moe_router_pre_softmax", "moe_router_score_function", "moe_router_num_groups"),
     *("moe_router_group_topk", "moe_router_topk_scaling_factor", "moe_shared_expert_intermediate_size"),
     *("moe_shared_expert_gate", "linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim"),
-    *("linear_num_key_heads", "linear_num_value_heads"),
+    *("linear_num_key_heads", "linear_num_value_heads", "mamba_num_heads", "mamba_head_dim", "mamba_num_groups"),
+    *("mamba_state_dim", "activation_func_clamp_value", "glu_linear_offset"),
 }
 _FIXED = {
     "activation_func": "silu",
     "normalization": "RMSNorm",
     "gated_linear_unit": True,
     "add_bias_linear": False,
+    "moe_shared_expert_overlap": False,
     "window_size": None,
     "hidden_dropout": 0,
     "attention_dropout": 0,

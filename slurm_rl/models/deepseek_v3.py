@@ -1,12 +1,12 @@
-"""DeepSeek-V3 and R1: latent attention under YaRN, and grouped experts after some dense layers."""
+"""DeepSeek-V3, R1 and Kimi K2: latent attention under YaRN, and grouped experts after some dense layers."""
 
 from collections.abc import Iterator
 
 from slurm_rl.models import rope
-from slurm_rl.models.blocks import Layer, Settings, decoder, mixture, require
+from slurm_rl.models.blocks import Layer, Settings, decoder, require, sigmoid_mixture
 from slurm_rl.models.spec import ModelSpec, Shape, Weight
 
-MODEL_TYPES = ["deepseek_v3"]
+MODEL_TYPES = ["deepseek_v3", "kimi_k2"]
 
 
 def describe(hf: Settings) -> ModelSpec:
@@ -15,7 +15,6 @@ def describe(hf: Settings) -> ModelSpec:
         raise ValueError("q_lora_rank = None is not supported; choose a model that compresses its queries")
     hidden, heads, q_rank, kv_rank = hf["hidden_size"], hf["num_attention_heads"], hf["q_lora_rank"], hf["kv_lora_rank"]
     plain, rotated, value = hf["qk_nope_head_dim"], hf["qk_rope_head_dim"], hf["v_head_dim"]
-    experts, shared = hf["n_routed_experts"], (hf["n_shared_experts"] or 0) * hf["moe_intermediate_size"]
 
     def attention(layer: Layer) -> Iterator[Weight]:
         table: list[tuple[str, str, Shape, int | None]] = [
@@ -30,25 +29,8 @@ def describe(hf: Settings) -> ModelSpec:
         for ours, theirs, shape, split in table:
             yield layer.module(f"self_attention.{ours}", {f"self_attn.{theirs}": shape}, split)
 
-    def sparse(number: int) -> bool:
-        return number >= hf["first_k_dense_replace"]
-
-    def mlp(layer: Layer) -> Iterator[Weight]:
-        if not sparse(layer.number):
-            yield from layer.mlp(hf["intermediate_size"])
-            return
-        yield layer.router(experts)
-        yield layer.weight("mlp.router.choice_bias", {"mlp.gate.e_score_correction_bias": (experts,)}, fp32=True)
-        yield from layer.experts(experts)
-        yield from layer.mlp(shared, "mlp.shared_experts", "mlp.shared_experts") if shared else ()
-
     scaling = rope.settings(hf)
-    transformer = mixture(hf, experts, sparse, normalised=hf["norm_topk_prob"]) | {
-        "moe_router_score_function": "sigmoid",
-        "moe_router_num_groups": hf["n_group"],
-        "moe_router_group_topk": hf["topk_group"],
-        "moe_router_topk_scaling_factor": hf["routed_scaling_factor"],
-        "moe_shared_expert_intermediate_size": shared or None,
+    transformer = expert_settings(hf) | {
         "multi_latent_attention": True,
         "q_lora_rank": q_rank,
         "kv_lora_rank": kv_rank,
@@ -62,6 +44,29 @@ def describe(hf: Settings) -> ModelSpec:
         "rope_type": "rope",
         "rotary_scaling_factor": 1.0,
     }
-    predictors = range(hf["num_hidden_layers"], hf["num_hidden_layers"] + hf.get("num_nextn_predict_layers", 0))
-    spare = "|".join(rf"^model\.layers\.{number}\." for number in predictors) or None
+    spare = predictors(hf)
     return decoder(hf, attention, mlp, transformer, rotated=rotated, spare=spare, unquantized=r"\.(q|kv)_[ab]_proj")
+
+
+def mlp(layer: Layer) -> Iterator[Weight]:
+    hf = layer.hf
+    if layer.number < hf["first_k_dense_replace"]:
+        yield from layer.mlp(hf["intermediate_size"])
+        return
+    yield from layer.sigmoid_router(hf["n_routed_experts"])
+    yield from layer.experts(hf["n_routed_experts"])
+    yield from layer.mlp(_shared(hf), "mlp.shared_experts", "mlp.shared_experts") if _shared(hf) else ()
+
+
+def expert_settings(hf: Settings) -> Settings:
+    return sigmoid_mixture(hf, lambda number: number >= hf["first_k_dense_replace"], _shared(hf))
+
+
+def predictors(hf: Settings) -> str | None:
+    """A pattern for the layers that predict further tokens. They are stored after the others."""
+    first, count = hf["num_hidden_layers"], hf.get("num_nextn_predict_layers", hf.get("num_mtp_layers")) or 0
+    return "|".join(rf"^model\.layers\.{number}\." for number in range(first, first + count)) or None
+
+
+def _shared(hf: Settings) -> int:
+    return (hf["n_shared_experts"] or 0) * hf["moe_intermediate_size"]

@@ -1,6 +1,7 @@
 """What a Hugging Face model folder holds, read without loading a tensor."""
 
 import hashlib
+import itertools
 import json
 import math
 import re
@@ -43,26 +44,47 @@ class Stored:
     dtype: str  # as safetensors names it
     expert: int | None = None  # its index, where one stored tensor holds all experts
     first_row: int = 0  # there, an expert's up matrix lies below its gate
+    step: int = 1  # or their rows take turns
+    transposed: bool = False
+    scales: "Stored | None" = None  # then its bytes are pairs of MXFP4 numbers
 
 
 def locate(folder: Path) -> dict[str, Stored]:
     """Every tensor, with one name for each expert's matrix however the files hold them."""
     index = folder / "model.safetensors.index.json"
     names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
-    tensors: dict[str, Stored] = {}
-    for path in sorted(folder / name for name in names):
-        for key, entry in _header(path).items():
-            stored = Stored(path, key, tuple(entry["shape"]), entry["dtype"])
-            if len(stored.shape) != 3 or not (fused := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", key)):
-                tensors[key] = stored
-                continue
-            (experts, rows, columns), parts = stored.shape, fused[2].split("_")
-            shape = rows // len(parts), columns
-            for expert in range(experts):
-                for number, part in enumerate(parts):
-                    one = replace(stored, shape=shape, expert=expert, first_row=number * shape[0])
-                    tensors[f"{fused[1]}.{expert}.{part}_proj.weight"] = one
-    return tensors
+    files = {
+        key: Stored(path, key, tuple(entry["shape"]), entry["dtype"])
+        for path in sorted(folder / name for name in names)
+        for key, entry in _header(path).items()
+    }
+    return {name: one for stored in files.values() for name, one in _by_expert(stored, files)}
+
+
+def _by_expert(stored: Stored, files: dict[str, Stored]) -> Iterator[tuple[str, Stored]]:
+    """Takes apart a tensor that holds all of a layer's experts.
+
+    Those with a bias are gpt-oss's: their gate and up rows take turns, and their matrices are in MXFP4 or transposed.
+    """
+    found = re.fullmatch(r"((.*\.experts)\.(gate_up|down)_proj)(|_bias|_blocks|_scales)", stored.key)
+    if not found or len(stored.shape) != {"_bias": 2, "_blocks": 4}.get(found[4], 3):
+        yield stored.key, stored
+        return
+    matrix, module, parts, form = found[1], found[2], found[3].split("_"), found[4]
+    interleaved, (experts, rows, *columns) = f"{matrix}_bias" in files, stored.shape
+    if form in ("_blocks", "_scales"):
+        blocks, scales = files.get(f"{matrix}_blocks"), files.get(f"{matrix}_scales")
+        if not (blocks and scales and blocks.shape == (*scales.shape, 16) and blocks.dtype == scales.dtype == "U8"):
+            yield stored.key, stored  # and is refused by its name
+            return
+        stored, columns = replace(blocks, scales=scales), [32 * scales.shape[-1]]
+    elif interleaved and not form:
+        stored, rows, columns = replace(stored, transposed=True), columns[0], [rows]
+    shape = rows // len(parts), *columns
+    for expert, (number, part) in itertools.product(range(experts), enumerate(parts)):
+        first, step = (number, len(parts)) if interleaved else (number * shape[0], 1)
+        name = f"{module}.{expert}.{part}_proj.{'bias' if form == '_bias' else 'weight'}"
+        yield name, replace(stored, shape=shape, expert=expert, first_row=first, step=step)
 
 
 def stored_tensors(folder: Path) -> dict[str, tuple[Path, Shape]]:

@@ -37,9 +37,14 @@ def check_layout(config: Config, spec: ModelSpec) -> None:
         raise InputError(f"trainer.parallel.pp = {trainer.parallel.pp}: {error} of {name}; {remedy}") from None
     if generator.parallel.pp > layers:
         raise InputError(f"generator.parallel.pp = {generator.parallel.pp}: {name} has {layers} layers; lower it")
-    if generator.precision == "fp32" and spec.recurrent:
+    if generator.precision == "fp32" and spec.recurrent and not spec.mamba:
         raise InputError(f"generator.precision = fp32: vLLM runs the DeltaNet layers of {name} in BF16 only; remove it")
+    if generator.parallel.pp > 1 and (spec.keys_from or spec.has(0, "per_layer_")):
+        reason = f"vLLM's stages do not pass on what the layers of {name} share"
+        raise InputError(f"generator.parallel.pp = {generator.parallel.pp}: {reason}; use tp instead")
     if generator.precision == "fp8":
+        if not quantized(spec):
+            raise InputError(f"generator.precision = fp8: is not supported for the family of {name}; remove it")
         _check_blocks(generator.parallel, spec)
     if fixed := sorted(trainer.megatron.keys() & spec.transformer.keys()):
         raise InputError(f"trainer.megatron.{fixed[0]}: comes from the config.json of {name}; remove it")
@@ -105,8 +110,9 @@ def _of_generator(parallel: GeneratorParallel, spec: ModelSpec) -> Iterator[_Rul
 def _tensor_parallel(key: str, size: int, spec: ModelSpec) -> Iterator[_Rule]:
     for count, what in _heads(spec):
         yield key, size, count, what
-    if size % (groups := spec.transformer["num_query_groups"]):  # with a multiple, ranks share a head
-        yield key, size, groups, "key-value heads"
+    for groups in sorted({spec.settings_of(number)["num_query_groups"] for number in spec.attending}):
+        if size % groups:  # with a multiple, ranks share a head
+            yield key, size, groups, "key-value heads"
     for weight in spec.weights:
         if weight.split is not None and isinstance(weight.place, int):
             for count in weight.sections if weight.split == 0 else weight.shape[1:2]:
@@ -120,7 +126,9 @@ def _tensor_parallel(key: str, size: int, spec: ModelSpec) -> Iterator[_Rule]:
 
 def _heads(spec: ModelSpec) -> Iterator[tuple[int, str]]:
     yield spec.transformer["num_attention_heads"], "attention heads"
-    if spec.recurrent:
+    if spec.mamba:
+        yield spec.transformer["mamba_num_groups"], "Mamba groups"
+    elif spec.recurrent:
         yield spec.transformer["linear_num_key_heads"], "DeltaNet key heads"
 
 

@@ -16,6 +16,9 @@ def frequencies(rope: dict[str, Any], size: int) -> tuple[float, ...]:
     match rope["rope_type"]:
         case "default":
             return tuple(plain)
+        case "proportional":  # the slower pairs stand still
+            turning = int(rope.get("partial_rotary_factor", 1) * size // 2)
+            return tuple(one / rope.get("factor", 1) * (index < turning) for index, one in enumerate(plain))
         case "linear":
             kept = [0.0] * len(plain)
         case "llama3":

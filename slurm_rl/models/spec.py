@@ -1,6 +1,7 @@
 """A model as plain data: what Megatron is to build, and where each Hugging Face tensor lies in it."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any, Literal
 
 from slurm_rl.config.schema import SCORE_HEAD, TOWER
 
-ACTIVATIONS = "silu", "gelu", "gelu_pytorch_tanh", "relu2"  # as transformers names them
+ACTIVATIONS = "silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu2"  # as transformers names them
 EMBEDDING = "embedding.word_embeddings.weight"
 
 Shape = tuple[int, ...]
@@ -65,6 +66,7 @@ class Norm:
     kind: Literal["rms", "layer"] = "rms"  # RMSNorm, or LayerNorm with a bias
     plus_one: bool = False  # it multiplies by 1 + its weight, as do the norms of queries and keys
     sandwich: bool = False  # attention and MLP have a second one on their output
+    before: bool = True  # otherwise they have only that one
 
 
 @dataclass(frozen=True)
@@ -90,10 +92,46 @@ class ModelSpec:
     residual_scale: float = 1.0  # of what attention and MLP add to the residual stream
     windows: dict[int, int] = field(default_factory=dict)  # by layer, how many tokens a token sees, itself included
     window_rope_frequencies: tuple[float, ...] | None = None  # of the layers with a window, if they have their own
-    recurrent: frozenset[int] = frozenset()  # the layers that have a Gated DeltaNet in place of attention
+    recurrent: frozenset[int] = frozenset()  # the layers that have a Gated DeltaNet or Mamba-2 in place of attention
     spare: str | None = None  # a pattern for stored tensors that are not trained and not used
     unquantized: str | None = None  # a pattern for the linear layers that FP8 generation leaves alone
     vllm: dict[str, Any] = field(default_factory=dict)  # options that its server needs
+    unrotated: frozenset[int] = frozenset()  # the layers without RoPE
+    by_layer: dict[int, dict[str, Any]] = field(default_factory=dict)  # kv_channels, num_query_groups, softmax_scale
+    keys_from: dict[int, int] = field(default_factory=dict)  # layers that attend to an earlier one's keys and values
+    fused_experts: Literal["stacked", "interleaved", None] = None  # if transformers loads experts in no other form
+
+    @cached_property
+    def layers(self) -> list[dict[str, Weight]]:
+        """Each layer's weights by name. One expert stands for all."""
+        layers: list[dict[str, Weight]] = [{} for _ in range(self.transformer["num_layers"])]
+        for weight in self.weights:
+            if isinstance(weight.place, int):
+                layers[weight.place][weight.name] = weight
+        return layers
+
+    def has(self, number: int, start: str) -> bool:
+        """Whether a layer has a weight whose name begins so."""
+        return any(name.startswith(start) for name in self.layers[number])
+
+    def settings_of(self, number: int) -> dict[str, Any]:
+        """Megatron's settings as they hold in one layer."""
+        return self.transformer | self.by_layer.get(number, {})
+
+    @cached_property
+    def attending(self) -> list[int]:
+        """The layers that have attention."""
+        return [at for at in range(len(self.layers)) if self.has(at, "self_attention.") and at not in self.recurrent]
+
+    @property
+    def mamba(self) -> bool:
+        """Whether the recurrent layers are Mamba-2's."""
+        return "mamba_num_heads" in self.transformer
+
+    @property
+    def biased(self) -> bool:
+        """Whether every linear layer has a bias."""
+        return any("self_attention.linear_proj.bias" in layer for layer in self.layers)
 
     @property
     def tensors(self) -> dict[str, Shape]:
@@ -131,13 +169,22 @@ class ModelSpec:
 
     def training_flops(self, length: int) -> int:
         """The FLOPs of one sequence's forward and backward pass, with causal attention and no recomputation."""
-        shape = self.transformer
-        sizes = (
-            shape["kv_channels"] + shape.get("qk_head_dim", shape["kv_channels"]) + shape.get("qk_pos_emb_head_dim", 0)
-        )
-        attending = shape["num_layers"] - len(self.recurrent)
-        pairs = attending * length**2 - sum(max(length - window, 0) ** 2 for window in self.windows.values())
-        return 6 * self.matrix_weights * length + 3 * shape["num_attention_heads"] * sizes * pairs
+        return 6 * self.matrix_weights * length + int(self.attention_flops(length))
+
+    def attention_flops(self, length: float) -> float:
+        """The part of `training_flops` in which tokens attend to each other."""
+        widths = self._attention_widths.items()
+        return 3 * sum(width * (length**2 - max(length - (window or length), 0) ** 2) for window, width in widths)
+
+    @cached_property
+    def _attention_widths(self) -> Counter[int | None]:
+        """By window, the dimensions of a token's queries and outputs in all layers that have it."""
+        widths = Counter[int | None]()
+        for number in self.attending:
+            shape = self.settings_of(number)
+            query = shape.get("qk_head_dim", shape["kv_channels"]) + shape.get("qk_pos_emb_head_dim", 0)
+            widths[self.windows.get(number)] += shape["num_attention_heads"] * (query + shape["kv_channels"])
+        return widths
 
     def stage_of(self, weight: Weight, stages: int, chunks: Sequence[int] = ()) -> int:
         """The pipeline stage that holds a weight.

@@ -123,7 +123,7 @@ def fit_generator(config: Config, sizes: Sizes, card: Card, replicas_per_gpu: in
     options: dict[str, Any] = {}
     if replicas_per_gpu and "gpu_memory_utilization" not in given:
         # vLLM would size its cache by watching the GPU's free memory, which the trainer is changing at the same time.
-        longest = config.model.max_seq_len * memory.token_gib(config, sizes) + 2 * _state_gib(config, sizes)
+        longest = memory.longest_gib(config, sizes) + 2 * _state_gib(config, sizes)
         cache = min(max(requests * longest, 1), SHARED_CACHE * card.gib / replicas_per_gpu)
         options["kv_cache_memory_bytes"] = int(memory.vllm_number(config, "kv_cache_memory_bytes", cache * GIB))
         cache = options["kv_cache_memory_bytes"] / GIB
@@ -142,8 +142,5 @@ def fit_generator(config: Config, sizes: Sizes, card: Card, replicas_per_gpu: in
 
 def _state_gib(config: Config, sizes: Sizes) -> float:
     """One request's recurrent state in FP32, on one GPU."""
-    shape, parallel = sizes.spec.transformer, config.generator.parallel
-    if not sizes.spec.recurrent:
-        return 0.0
-    layer = shape["linear_num_value_heads"] * shape["linear_value_head_dim"] * shape["linear_key_head_dim"]
-    return 4 * layer * len(sizes.spec.recurrent) / parallel.tp / parallel.pp / GIB
+    parallel = config.generator.parallel
+    return sizes.state_bytes / parallel.tp / parallel.pp / GIB

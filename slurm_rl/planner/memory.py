@@ -57,6 +57,9 @@ def _stage(config: Config, sizes: Sizes, stage: int, parts: list[Part]) -> Parts
     if count := trainer.recomputed(len(saved)):  # the first layers, whose turn comes when the others' memory is free
         passing = max(passing, 1.5 * max(saved) - sum(saved[count:]))
         saved[:count] = [2 * sizes.spec.transformer["hidden_size"] * rows] * count
+    if sizes.spec.mamba:  # one stretch of tokens in its backward pass, with some twenty values in FP32 for each feature
+        features = sizes.spec.transformer["mamba_num_heads"] * sizes.spec.transformer["mamba_head_dim"]
+        passing += min(config.micro_batch_tokens, 4096) * 80 * features / parallel.tp / parallel.cp
     state = {
         "weights": sum(held(config, parts)) * 2 * (1 + fp32) / GIB,
         "gradients": 4 * (dense + experts) / GIB,
@@ -109,10 +112,6 @@ def generator_memory(config: Config, sizes: Sizes, card: Card) -> Parts:
     }
 
 
-def cache_tokens(config: Config, sizes: Sizes, card: Card) -> float:
-    return generator_memory(config, sizes, card)["cache"] / token_gib(config, sizes)
-
-
 def shortfalls(config: Config, sizes: Sizes, trains: Card, generates: Card, spare: float = 0.0) -> Iterator[str]:
     """What does not fit with this fraction of the estimate to spare."""
     parts = trainer_memory(config, sizes) | {"overhead": OVERHEAD}
@@ -125,7 +124,7 @@ def shortfalls(config: Config, sizes: Sizes, trains: Card, generates: Card, spar
     if sum(parts.values()) * (1 + spare) > trains.gib:
         yield _of_trainer(config, parts, trains)
     parts = generator_memory(config, sizes, generates)
-    needed, room = parts["weights"] + config.model.max_seq_len * token_gib(config, sizes), sum(parts.values())
+    needed, room = parts["weights"] + longest_gib(config, sizes), sum(parts.values())
     if config.generates and needed * (1 + spare) > (room := min(room, generates.gib)):
         yield (
             f"generator.parallel: a generator GPU would need about {needed:,.0f} GiB for its weights and one sequence, "
@@ -176,7 +175,13 @@ def _of_trainer(config: Config, parts: Parts, card: Card) -> str:
     )
 
 
-def token_gib(config: Config, sizes: Sizes) -> float:
-    """One token's part of the cache, on one GPU."""
+def longest_gib(config: Config, sizes: Sizes) -> float:
+    """The cache on one GPU without which vLLM does not start: that of the longest sequence, while it is being read."""
+    ahead = 2 * int(vllm_number(config, "max_num_batched_tokens", 8192))  # two steps may be under way
+    return sequence_gib(config, sizes, config.model.max_seq_len, ahead)
+
+
+def sequence_gib(config: Config, sizes: Sizes, length: float, ahead: int = 0) -> float:
+    """One sequence's part of the cache, on one GPU."""
     parallel, halved = config.generator.parallel, config.generator.fp8_cache
-    return max(sizes.cache_bytes(parallel.tp), 1) / parallel.pp / (1 + halved) / GIB
+    return max(sizes.cache_bytes(parallel.tp, length, ahead), 1) / parallel.pp / (1 + halved) / GIB

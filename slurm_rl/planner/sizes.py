@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -73,13 +73,33 @@ class Sizes:
         stages[-1] += [self.parts["last"], *[self.parts["first"]] * (self.spec.tied and parallel.pp > 1)]
         return stages
 
-    def cache_bytes(self, tp: int) -> int:
-        """A token's keys and values in all layers, on one of `tp` GPUs."""
-        shape = self.spec.transformer
-        width = 2 * math.ceil(shape["num_query_groups"] / tp) * shape["kv_channels"]
-        if shape.get("multi_latent_attention"):
-            width = shape["kv_lora_rank"] + shape["qk_pos_emb_head_dim"]
-        return 2 * width * (shape["num_layers"] - len(self.spec.recurrent))
+    def cache_bytes(self, tp: int, length: float = 1, ahead: int = 0) -> float:
+        """The keys and values of a sequence in all layers, on one of `tp` GPUs.
+
+        A layer with a window holds only that, and the tokens `ahead` of it that are read in one step.
+        """
+        return sum(
+            2 * width * math.ceil(heads / tp) * min(length, (window or length) + ahead)
+            for (heads, window), width in self._cached.items()
+        )
+
+    @cached_property
+    def _cached(self) -> Counter[tuple[int, int | None]]:
+        """By the number of key-value heads and the window, what one head caches of a token in all such layers."""
+        spec, widths = self.spec, Counter[tuple[int, int | None]]()
+        for number in (one for one in spec.attending if one not in spec.keys_from):
+            if (shape := spec.settings_of(number)).get("multi_latent_attention"):
+                widths[1, None] += shape["kv_lora_rank"] + shape["qk_pos_emb_head_dim"]
+            else:
+                widths[shape["num_query_groups"], spec.windows.get(number)] += 2 * shape["kv_channels"]
+        return widths
+
+    @property
+    def state_bytes(self) -> int:
+        """A sequence's recurrent state in all layers, in FP32."""
+        keys = "linear_num_value_heads", "linear_value_head_dim", "linear_key_head_dim"
+        keys = ("mamba_num_heads", "mamba_head_dim", "mamba_state_dim") if self.spec.mamba else keys
+        return 4 * len(self.spec.recurrent) * math.prod(self.spec.transformer.get(key, 0) for key in keys)
 
 
 def known_spec(name: str) -> ModelSpec | None:
@@ -93,20 +113,25 @@ def known_spec(name: str) -> ModelSpec | None:
 
 
 def _saved(spec: ModelSpec, number: int, *, sparse: bool) -> int:
-    shape = spec.transformer
+    shape, table = spec.settings_of(number), spec.layers[number]
     hidden, heads, size = shape["hidden_size"], shape["num_attention_heads"], shape["kv_channels"]
     queries, keys = heads * size, shape["num_query_groups"] * size
-    if number in spec.recurrent:  # many intermediate results of each head, in FP32
+    if number in spec.recurrent and spec.mamba:  # all between its projections is computed again
+        mixing = table["self_attention.linear_in.weight"].shape[0] + table["self_attention.linear_out.weight"].shape[1]
+    elif number in spec.recurrent:  # many intermediate results of each head, in FP32
         mixing = 52 * shape["linear_num_value_heads"] * shape["linear_value_head_dim"]
+    elif number not in spec.attending:
+        mixing = 0
     elif shape.get("multi_latent_attention"):  # values are padded to the size of keys
         mixing = 4 * heads * (shape["qk_head_dim"] + shape["qk_pos_emb_head_dim"]) + queries
         mixing += 2 * (shape["q_lora_rank"] + shape["kv_lora_rank"])
     else:
-        mixing = (2 + shape.get("qk_layernorm", 0)) * (queries + keys) + 3 * queries * shape.get(
-            "attention_output_gate", 0
-        )
-    mlp = 3 * shape["ffn_hidden_size"]
+        normed = any(spec.has(number, f"self_attention.q_{kind}") for kind in ("layernorm", "wide_norm"))
+        mixing = (2 + normed) * (queries + keys) + 3 * queries * shape.get("attention_output_gate", 0)
+        mixing += 2 * (queries - keys) * (size > 256)  # their kernel needs a key and a value for each query
+    mlp = 3 * table["mlp.linear_fc2.weight"].shape[1] if "mlp.linear_fc2.weight" in table else 0
     if sparse:
         mlp = shape["moe_router_topk"] * (hidden + 3 * shape["moe_ffn_hidden_size"])
         mlp += 3 * (shape.get("moe_shared_expert_intermediate_size") or 0)
-    return 2 * (4 * hidden + mixing + mlp)
+    blocks = bool(mixing) + bool(mlp)
+    return 2 * ((2 + (spec.norm.sandwich and spec.norm.before)) * blocks * hidden + mixing + mlp)

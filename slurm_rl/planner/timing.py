@@ -77,7 +77,7 @@ def training(config: Config, sizes: Sizes, card: Card, lengths: Lengths) -> tupl
     running, length = lengths.running(), lengths.prompt + lengths.reply
     context = sum(at * part for at, part in running) / sum(part for _, part in running) * lengths.reply / length
     matrices = 6 * spec.matrix_weights * (2 / 3 if trainer.lora else 1)
-    attention = (spec.training_flops(1) - 6 * spec.matrix_weights) * 2 * context
+    attention = spec.attention_flops(2 * context) / (2 * context)
     attention /= HOPPER_ATTENTION_SHARE if card.hopper and trainer.attention == "auto" else ATTENTION_SHARE
     token_s = (matrices / MATRIX_SHARE + attention) / card.flops
     token_s += OTHER_TRAFFIC * sum(one.saved for one in sizes.layers) / card.memory_rate
@@ -144,19 +144,20 @@ def burst_s(config: Config, sizes: Sizes, card: Card, lengths: Lengths, requests
     in_experts = sum(one.experts for one in sizes.layers) / sizes.weights
     unchosen = 1 - spec.transformer.get("moe_router_topk", 0) / (spec.experts or 1)
     gaps_s = layers * (LAYER_S + 2 * (tp > 1) * ALL_REDUCE_S[card.nvlink_joins(tp)])
-    room, running, seconds = max(memory.cache_tokens(config, sizes, card), 1), lengths.running(), 0.0
+    room = max(memory.generator_memory(config, sizes, card)["cache"], memory.sequence_gib(config, sizes, 1))
+    running, seconds = lengths.running(), 0.0
     plain = not (spec.recurrent or config.trainer.router.replay or config.generator.parallel.pp > 1)
     eager = bool(options.get("enforce_eager"))
     graphed = plain and tp == 1 and card.hopper and not (spec.experts or eager or "compilation_config" in options)
-    cached = sizes.cache_bytes(tp) * (FP8_CACHE if config.generator.fp8_cache else 1)
+    reading = FP8_CACHE if config.generator.fp8_cache else 1
     most = memory.vllm_number(config, "max_num_seqs", 1024)
     for context, fraction in running:
         count = requests * fraction
-        turns = max(count * context / room, count / most, min(count, 1))
+        turns = max(count * memory.sequence_gib(config, sizes, context) / room, count / most, min(count, 1))
         batch = count / turns if turns else 0
         reading_s = weights * (1 - in_experts * unchosen**batch) / rate
         gpu_s = max(reading_s, 2 * spec.matrix_weights * batch / tp / MATRIX_SHARE / card.flops) + gaps_s
-        gpu_s += batch * context * cached / rate
+        gpu_s += batch * sizes.cache_bytes(tp, context) * reading / rate
         host_s = HOST_S + eager * layers * EAGER_LAYER_S - (graphed and batch <= GRAPHED) * DECODE_GRAPHS_S
         seconds += (
             turns * max(gpu_s, host_s + batch * (REQUEST_S - plain * FAST_DECODE_S)) * lengths.reach / len(running)

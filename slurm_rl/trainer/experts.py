@@ -3,16 +3,16 @@
 T rows, in the order of their E experts; I input and O output features.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
-from torch.nn.functional import grouped_mm
+from torch.nn.functional import embedding, grouped_mm
 
-from slurm_rl.trainer.kernels import add_weight_gradient
+from slurm_rl.trainer.kernels import add_weight_gradient, fused
 from slurm_rl.trainer.packing import to_device
 
 # A matrix of at most this size takes less time to copy, for one grouped product, than a product takes to launch.
@@ -21,11 +21,40 @@ SMALL_EXPERT = 2**24
 
 class Experts(SequentialMLP):
     def forward(self, hidden_TD: Tensor, counts_E: Tensor, scores_T: Tensor) -> tuple[Tensor, None]:
-        counts = counts_E.tolist()
+        counts, config = counts_E.tolist(), self.config
         ends_E = to_device(counts, torch.int32, hidden_TD.device).cumsum(0, dtype=torch.int32)
         wide = _Products.apply(hidden_TD, counts, ends_E, *(one.linear_fc1.weight for one in self.local_experts))
-        narrow = weighted_bias_swiglu_impl(wide, None, scores_T[:, None])
-        return _Products.apply(narrow, counts, ends_E, *(one.linear_fc2.weight for one in self.local_experts)), None
+        if config.add_bias_linear:
+            rows_T = torch.arange(len(wide), dtype=torch.int32, device=wide.device)
+            expert_T = torch.searchsorted(ends_E, rows_T, right=True)
+            wide = wide + embedding(expert_T, torch.stack([one.linear_fc1.bias for one in self.local_experts]))
+        if config.bias_activation_fusion:
+            narrow = weighted_bias_swiglu_impl(wide, None, scores_T[:, None])
+        else:
+            glu = config.gated_linear_unit, config.activation_func_clamp_value, config.glu_linear_offset
+            narrow = _activated(wide, scores_T, config.activation_func, *glu)
+        out = _Products.apply(narrow, counts, ends_E, *(one.linear_fc2.weight for one in self.local_experts))
+        if config.add_bias_linear:
+            biases = embedding(expert_T, torch.stack([one.linear_fc2.bias for one in self.local_experts]))
+            out = torch.addcmul(out, biases, scores_T[:, None].to(out.dtype))
+        return out, None
+
+
+@fused
+def _activated(
+    wide: Tensor,
+    scores_T: Tensor,
+    function: Callable[[Tensor], Tensor],
+    gated: bool,
+    limit: float | None,
+    offset: float,
+) -> Tensor:
+    if not gated:
+        return (function(wide.float()) * scores_T[:, None]).to(wide.dtype)
+    gate, up = wide.float().chunk(2, dim=1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return (function(gate) * (up + offset) * scores_T[:, None]).to(wide.dtype)
 
 
 class _Products(torch.autograd.Function):

@@ -46,14 +46,14 @@ class LayerNorm(Norm):
 
 
 class WholeLinear(Module):
-    """An undivided linear layer, for latent attention's down projections.
+    """An undivided linear layer.
 
-    With them divided, Megatron drops part of the rotary key's gradient.
+    Latent attention's down projections need it: with them divided, Megatron drops part of the rotary key's gradient.
     """
 
-    def __init__(self, config: Any, rows: int) -> None:
+    def __init__(self, config: Any, rows: int, columns: int | None = None) -> None:
         super().__init__()
-        self.weight = parameter(config, rows, config.hidden_size, sequence_parallel=True)
+        self.weight = parameter(config, rows, columns or config.hidden_size, sequence_parallel=True)
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         return linear(x, self.weight), None

@@ -1,5 +1,10 @@
-"""Megatron-Core's GPT model, built from a ModelSpec."""
+"""Megatron-Core's GPT model, built from a ModelSpec.
 
+Megatron deprecates that class for HybridModel, which counts attention and MLP as two layers, and whose Mamba needs
+mamba-ssm. Layer numbers are in checkpoints and configs, and our own layers do all that a hybrid needs, so this stays.
+"""
+
+import copy
 import dataclasses
 import math
 from functools import partial
@@ -10,6 +15,7 @@ from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_mlp_module_spec_for_backend
 from megatron.core.transformer import MLATransformerConfig, ModuleSpec, TransformerConfig
+from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
@@ -22,14 +28,18 @@ from slurm_rl.trainer import dispatch, fp8
 from slurm_rl.trainer.attention import OnePassAttention, PackedAttention, TorchAttention
 from slurm_rl.trainer.delta_net import DeltaNet
 from slurm_rl.trainer.experts import Experts
+from slurm_rl.trainer.gemma import GemmaLayer, ScaledRouter
 from slurm_rl.trainer.layers import LayerNorm, Norm, ScoreHead, WholeLinear
+from slurm_rl.trainer.mamba import Mamba
+from slurm_rl.trainer.normed_attention import NormedAttention
 from slurm_rl.trainer.ranks import Ranks
 from slurm_rl.trainer.router import Router
 
 _ACTIVATIONS = {
     "silu": silu,
     "gelu": gelu,
-    "gelu_pytorch_tanh": partial(gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": lambda x: gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
     "relu2": lambda x: x.relu().square(),
 }
 
@@ -68,6 +78,9 @@ def build_model(spec: ModelSpec, settings: Trainer, ranks: Ranks) -> list[GPTMod
                 block.register_forward_hook(lambda block, _, outputs: (block.post_norm(outputs[0]), None))
             if spec.residual_scale != 1:
                 block.register_forward_hook(lambda *hooked: (hooked[-1][0] * spec.residual_scale, None))
+        for name, parameter in model.named_parameters():
+            if ".local_experts." in name:  # Megatron would add up the biases' gradients over ranks with other experts
+                parameter.sequence_parallel = False
         models.append(model.to(ranks.device))
     return models
 
@@ -101,7 +114,7 @@ class _Parts(LocalSpecProvider):
         return partial(self._experts, submodules=MLPSubmodules(linear_fc1=self._column, linear_fc2=self._row))
 
     def moe_router(self) -> type:
-        return Router
+        return ScaledRouter if self._spec.has(0, "mlp.router.per_expert_scale") else Router
 
     def layer(self, config: TransformerConfig, number: int) -> ModuleSpec:
         spec = self._spec
@@ -109,20 +122,42 @@ class _Parts(LocalSpecProvider):
         own, attention = layer.submodules, layer.submodules.self_attention.submodules
         sparse = spec.experts and config.moe_layer_freq[number]
         own.mlp = get_mlp_module_spec_for_backend(self, spec.experts if sparse else None)
-        own.input_layernorm = own.pre_mlp_layernorm = self.norm
+        own.input_layernorm = self.norm if spec.has(number, "input_layernorm.") else IdentityOp
+        own.pre_mlp_layernorm = self.norm if spec.has(number, "pre_mlp_layernorm.") else IdentityOp
+        if not spec.has(number, "mlp."):
+            own.mlp, own.mlp_bda = IdentityOp, IdentityFuncOp
+        elif first := spec.layers[number].get("mlp.linear_fc2.weight"):
+            own.mlp = partial(_of_width, own.mlp, first.shape[1])
+        if gemma := spec.has(number, "layer_scalar"):
+            layer.module, layer.params = GemmaLayer, {"spec": spec}
+
+        linears = {"column": self._column, "row": self._row}
+        sinks, rotates = spec.has(number, "self_attention.core_attention.sinks"), number not in spec.unrotated
+        core = partial(self._attention, window=spec.windows.get(number), rotates=rotates, sinks=sinks)
         attention.core_attention, attention.linear_proj = self._attention, self._row
         if number in spec.recurrent:
-            own.self_attention = ModuleSpec(DeltaNet, {"column": self._column, "row": self._row})
+            own.self_attention = ModuleSpec(Mamba if spec.mamba else DeltaNet, linears)
+        elif number not in spec.attending:
+            own.self_attention, own.self_attn_bda = IdentityOp, IdentityFuncOp
+        elif gemma or spec.has(number, "self_attention.q_wide_norm."):
+            own.self_attention = ModuleSpec(NormedAttention, linears | {"spec": spec, "core": core})
         elif config.multi_latent_attention:
             attention.linear_q_up_proj = attention.linear_kv_up_proj = self._column
             attention.q_layernorm = attention.kv_layernorm = Norm
         else:
-            attention.linear_qkv = self._column
-            attention.core_attention = partial(self._attention, window=spec.windows.get(number))
+            attention.linear_qkv, attention.core_attention = self._column, core
             attention.q_layernorm = attention.k_layernorm = Norm if config.qk_layernorm else None
             if OnePassAttention.suits(config):
                 own.self_attention.module = OnePassAttention
         return layer
+
+
+def _of_width(mlp: Any, width: int, config: TransformerConfig, **others: Any) -> Any:
+    """Builds an MLP whose width may differ from that of the others."""
+    if width != config.ffn_hidden_size:
+        config = copy.copy(config)
+        config.ffn_hidden_size = width
+    return mlp(config=config, **others)
 
 
 def recomputation(settings: Trainer) -> dict[str, Any]:
@@ -138,14 +173,15 @@ def _transformer_config(spec: ModelSpec, settings: Trainer, ranks: Ranks) -> Tra
     parallel = settings.parallel
     bf16 = settings.precision in ("bf16", "fp8") or (settings.precision == "auto" and ranks.device.type == "cuda")
     dtype = torch.bfloat16 if bf16 else torch.float32
+    plain = not spec.transformer.keys() & {"activation_func_clamp_value", "glu_linear_offset"}
     options = {
         "layernorm_zero_centered_gamma": spec.norm.plus_one,
         **spec.transformer,
         "normalization": "RMSNorm",
         "gated_linear_unit": spec.gated,
         "activation_func": _ACTIVATIONS[spec.activation],
-        "add_bias_linear": False,
-        "bias_activation_fusion": spec.gated and spec.activation == "silu",  # its fused GELU is always tanh's
+        "add_bias_linear": spec.biased,
+        "bias_activation_fusion": spec.gated and spec.activation == "silu" and plain,  # its fused GELU is always tanh's
         "gradient_accumulation_fusion": not settings.transformer_engine,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,

@@ -22,6 +22,7 @@ from slurm_rl.models.spec import ModelSpec
 from slurm_rl.rundir.run import RunDir
 from slurm_rl.rundir.steps import choose_step
 from slurm_rl.weights.checkpoint_reader import CheckpointReader, trained_tensors
+from slurm_rl.weights.experts import fused
 from slurm_rl.weights.integrity import find_damage
 from slurm_rl.weights.tensors import ModelFiles
 
@@ -114,7 +115,7 @@ def _other_files(model: Path) -> Iterator[Path]:
 def _tensors(
     files: ModelFiles, spec: ModelSpec, settings: Trainer, checkpoint: CheckpointReader, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    yield from trained_tensors(files, spec, settings, checkpoint, dtype)
+    yield from fused(trained_tensors(files, spec, settings, checkpoint, dtype), spec)
     for name, stored in files.stored.items():
         if spec.spare and re.search(spec.spare, name) and not name.endswith(SCALES):  # such as a vision tower
             yield name, files.tensor(name).to(dtype) if stored.dtype.startswith("F8") else files.tensor(name).clone()

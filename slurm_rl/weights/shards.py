@@ -64,20 +64,30 @@ def shard_of(spec: ModelSpec, parallel: GeneratorParallel, position: int) -> Wor
 
 def _slice(spec: ModelSpec, weight: Weight, name: str, rank: int, ranks: int) -> Slice:
     shape = weight.parts[name]
-    axis = weight.split if weight.expert is None else int(".down_proj." in name)
+    axis = weight.split if weight.expert is None else int("linear_fc2" in weight.name)
     if ranks == 1 or axis is None or len(shape) != 2 or re.search(r"\.in_proj_[ab]\.", name):  # some kernels want all
         return Slice(shape)
-    if not isinstance(weight.place, int):
+    if not isinstance(weight.place, int) or "embedding" in weight.name:
         count = math.ceil(shape[0] / _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE // ranks
         first = min(rank * count, shape[0] - 1)  # a rank that has only padding gets a row too
         return Slice(shape, 0, ((first, min(count, shape[0] - first)),))
-    if ".in_proj_qkv." in name:  # its queries, keys and values are divided one by one
-        keys = spec.transformer["linear_num_key_heads"] * spec.transformer["linear_key_head_dim"]
-        sections = (0, keys), (keys, keys), (2 * keys, shape[0] - 2 * keys)
-        return Slice(shape, 0, tuple((first + rank * count // ranks, count // ranks) for first, count in sections))
-    pieces = min(ranks, spec.transformer["num_query_groups"]) if re.search(r"\.[kv]_proj\.", name) else ranks
+    settings = spec.settings_of(weight.place)
+    if weight.place in spec.recurrent and weight.order:  # such a tensor's sections are divided one by one, as ours are
+        own = weight.order[rank * len(weight.order) // ranks : (rank + 1) * len(weight.order) // ranks]
+        return Slice(shape, 0, _joined(sorted((first, count) for part, first, count in own if part == name)))
+    pieces = min(ranks, settings["num_query_groups"]) if re.search(r"\.[kv]_proj\.", name) else ranks
     count = shape[axis] // pieces
     return Slice(shape, axis, ((rank * pieces // ranks * count, count),))
+
+
+def _joined(spans: list[tuple[int, int]]) -> Spans:
+    """The same rows, with one span for those that follow each other."""
+    joined = spans[:1]
+    for first, count in spans[1:]:
+        joined[-1:] = (
+            [(joined[-1][0], joined[-1][1] + count)] if sum(joined[-1]) == first else [joined[-1], (first, count)]
+        )
+    return tuple(joined)
 
 
 def narrowed(bucket: Bucket, shard: WorkerShard) -> Bucket:

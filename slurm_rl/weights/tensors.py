@@ -10,11 +10,12 @@ from torch import Tensor
 
 from slurm_rl.models.folder import SCALES, locate
 from slurm_rl.models.spec import Shape, Weight
+from slurm_rl.weights.experts import from_mxfp4
 from slurm_rl.weights.fp8 import dequantize
 
 
 class ModelFiles:
-    """Reads from a model's folder just what is asked for. What is stored in FP8 comes in FP32."""
+    """Reads from a model's folder just what is asked for. What is stored in FP8 or MXFP4 comes in FP32."""
 
     def __init__(self, folder: Path) -> None:
         self.stored = locate(folder)
@@ -22,9 +23,9 @@ class ModelFiles:
 
     def tensor(self, name: str) -> Tensor:
         stored = self.stored[name]
-        if len(stored.shape) != 2:
+        if len(stored.shape) != 2 and stored.expert is None:
             return self._open(stored.path).get_tensor(stored.key)
-        return self._rectangle(name, 0, stored.shape[0], slice(0, stored.shape[1]))
+        return self._rectangle(name, 0, stored.shape[0], *(slice(0, size) for size in stored.shape[1:]))
 
     def block(self, weight: Weight, corner: Shape, shape: Shape, dtype: torch.dtype) -> Tensor:
         """A rectangle of the whole parameter. Rows beyond its end are the vocabulary's padding, and zero."""
@@ -40,8 +41,12 @@ class ModelFiles:
     def _rectangle(self, name: str, first: int, count: int, *columns: slice) -> Tensor:
         stored = self.stored[name]
         expert = [] if stored.expert is None else [stored.expert]
-        rows = slice(stored.first_row + first, stored.first_row + first + count)
-        values = self._open(stored.path).get_slice(stored.key)[*expert, rows, *columns]
+        start, step = stored.first_row + first * stored.step, stored.step
+        rows, file = slice(start, start + (count - 1) * step + 1), self._open(stored.path).get_slice(stored.key)
+        if scales := stored.scales:
+            exponents = self._open(scales.path).get_slice(scales.key)[*expert, rows]
+            return from_mxfp4(file[*expert, rows][::step], exponents[::step])[:, *columns]
+        values = (file[*expert, *columns, rows].T if stored.transposed else file[*expert, rows, *columns])[::step]
         if not stored.dtype.startswith("F8"):
             return values
         return dequantize(values, self.tensor(name + SCALES), first, columns[0].start)

@@ -48,13 +48,27 @@ LAYOUTS = {  # ranks, sizes, families
     "all": (8, dict(tp=2, cp=2, ep=2, pp=2), SPARSE),
     "all dense": (8, dict(tp=2, cp=2, pp=2), [family for family in ALL if family not in SPARSE]),
 }
-CHOSEN = os.environ.get("LAYOUTS", ",".join(LAYOUTS)).split(",")  # fewer, where ranks start slowly
-PAIRS = [(layout, family) for layout in CHOSEN for family in LAYOUTS[layout][2]]
+FURTHER = dict.fromkeys(["one", "tp", "cp", "uneven", "vpp"], families.FURTHER)
+FURTHER |= dict.fromkeys(["ep", "all"], families.FURTHER_SPARSE)
+FURTHER["all dense"] = [family for family in families.FURTHER if family not in families.FURTHER_SPARSE]
+FURTHER |= {"pp4": ["nemotron_h_moe", "gemma4"], "tp4": ["gpt_oss", "gemma4_text", "nemotron_h_moe"]}
+FURTHER["tp4 dense"], LAYOUTS["tp4 dense"] = ["olmo3", "gemma4"], (4, dict(tp=4), [])
 ADAPTED = [("one", "qwen2"), ("one", "deepseek_v3"), ("one", "qwen3_5_moe")]
 ADAPTED += [("all dense", "qwen2"), ("all", "deepseek_v3"), ("all", "qwen3_5_moe")]
+CHOSEN = os.environ.get("LAYOUTS", ",".join(LAYOUTS)).split(",")  # fewer, where ranks start slowly
+PAIRS = [(layout, family) for layout in CHOSEN for family in LAYOUTS[layout][2]]
+USUAL = dict.fromkeys(families.FURTHER, "tp") | dict.fromkeys(families.FURTHER_SPARSE, "ep")  # the others are long
+USUAL |= dict.fromkeys(["smollm3", "gpt_oss", "nemotron_h"], "cp")
+FURTHER_PAIRS = [
+    pytest.param(layout, family, marks=[] if layout == USUAL[family] else pytest.mark.long)
+    for layout in CHOSEN
+    for family in FURTHER[layout]
+]
+FURTHER_ADAPTED = [("all", "gpt_oss"), ("all", "nemotron_h_moe"), ("all", "gemma4_text"), ("all dense", "gemma4")]
 # With so large an epsilon, Adam's step follows the gradient's size and not only its sign.
 TRAINER = Trainer(precision="fp32", micro_batch_tokens=80, lr=0.01, adam_eps=0.01, max_grad_norm=1e6)
 LORA = Lora(rank=4, alpha=6.0)
+CHANGES = {"wide": families.WIDE, "every expert": dict(num_experts_per_tok=4)}  # rounding then changes no choice
 
 rng = random.Random(0)
 EPISODES = []
@@ -88,7 +102,7 @@ def logprobs(model, before_each=lambda index: None):
 @functools.cache
 def expected(family, variant=""):
     """After one update."""
-    model, now = families.model(family, **families.WIDE if variant == "wide" else {}), []
+    model, now = families.model(family, **CHANGES.get(variant, {})), []
 
     def force(gate, inputs, outputs, layer):
         chosen = torch.cat([torch.tensor(ROUTES[now[-1]][:, layer]), outputs[2][-1:]])
@@ -97,20 +111,21 @@ def expected(family, variant=""):
     for number, layer in enumerate(model.model.layers if variant == "replay" else []):
         layer.mlp.gate.register_forward_hook(functools.partial(force, layer=number))
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_("visual" not in name and (variant == "replay" or not name.endswith("mlp.gate.weight")))
+        routes = re.search(r"(mlp|mixer)\.gate\.weight|\.router\.", name)
+        parameter.requires_grad_(not families.is_tower(name) and (variant in ("replay", "routers") or not routes))
     found, before = logprobs(model, now.append)
     terms = [-one.advantage * (cur - cur.detach()).exp() for cur, one in zip(found, EPISODES, strict=True)]
     (loss := torch.cat(terms).mean()).backward()
     trained = {name: one for name, one in model.named_parameters() if one.requires_grad}
     norm = torch.nn.utils.get_total_norm([one.grad for one in trained.values()])
-    gradients = families.by_expert({name: one.grad for name, one in trained.items()})
+    gradients = families.as_sent(family, {name: one.grad for name, one in trained.items()})
     torch.optim.AdamW(trained.values(), lr=0.01, eps=0.01, weight_decay=0).step()
     metrics = {"loss": loss.item(), "grad_norm": norm.item()}
     return SimpleNamespace(model=model, before=before, gradients=gradients, metrics=metrics)
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
+def root(tmp_path_factory, request):
     root = tmp_path_factory.mktemp("families")
     for family in ALL:
         families.save(root / family, family)
@@ -143,7 +158,7 @@ def root(tmp_path_factory):
         cases["joined"] = case("qwen3_moe", 0, samples=replayed, router=router)
         if layout in ("all dense", "tp4"):
             cases["joined"] = case(LAYOUTS[layout][2][0], 0)
-    del plan["pp4"]["joined"]  # a stage of one layer joins no packs
+    del plan["pp4"]["joined"], plan["tp4 dense"]["joined"]  # a stage of one layer joins no packs
     plan["one"]["first lora"] = case("qwen3_moe", lora=LORA)
     for precision in "fp32", "bf16":
         plan["ep"][precision] = case("qwen3_moe", 2, precision=precision, kl_coef=0.1)
@@ -161,7 +176,36 @@ def root(tmp_path_factory):
     plan["all"]["moved"] = case("deepseek_v3", load="ep/deepseek_v3", offload_optimizer=True)
     plan["tp"]["fp8"] = case("fp8", 0)
     plan["tp"]["bf16"] = case("deepseek_v3", precision="bf16")
-    plan = {name: (LAYOUTS[name][0], TrainerParallel(**LAYOUTS[name][1]), plan[name]) for name in CHOSEN}
+
+    # Of the further families, only what the selected tests need is run.
+    tests = [one for one in request.session.items if one.module is request.module]
+    asked = [getattr(getattr(one, "callspec", None), "params", {}) for one in tests]
+    further = [
+        (test.originalname, one)
+        for test, one in zip(tests, asked, strict=True)
+        if one.get("family") in families.FURTHER
+    ]
+    plan = {layout: {} for layout in plan} if len(further) == len(tests) else plan
+    for test, one in further:
+        family, layout = one["family"], one.get("layout", "one")
+        if not (root / family).exists():
+            families.save(root / family, family)
+        if "lora" in test:
+            for where in "one", layout:
+                plan[where][f"lora {family}"] = case(
+                    family, 2, lora=LORA, kl_coef=0.1, recompute_activations=where != "one"
+                )
+        elif "bf16" in test:
+            families.save(root / f"bf16 {family}", family, **CHANGES.get(one["variant"], {}))
+            plan["one"][f"bf16 {family}"] = case(f"bf16 {family}", precision="bf16")
+        elif "routers" in test:
+            plan[layout][f"routers {family}"] = case(family, router=Router(frozen=False))
+        elif "mxfp4" in test:
+            torch.save(families.store_in_mxfp4(families.save(root / "mxfp4", family)), root / "meant by mxfp4")
+            plan[layout]["mxfp4"] = case("mxfp4", 0)
+        else:
+            plan[layout][family] = case(family, recompute_activations="all" in layout)
+    plan = {name: (LAYOUTS[name][0], TrainerParallel(**LAYOUTS[name][1]), plan[name]) for name in CHOSEN if plan[name]}
     (root / "cases").write_bytes(pickle.dumps(plan))
     command = [sys.executable, SUPPORT / "family_ranks.py", root]
     subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
@@ -191,12 +235,8 @@ def assert_matches(root, layout, case, result, family, variant="", trainer=TRAIN
     assert {key: result.metrics[0][key] for key in theirs.metrics} == pytest.approx(theirs.metrics, rel=1e-4)
     trained = [weight for weight in spec.weights if trainer.trains(weight.name)]
     assert_close(gradients(root / layout / case, spec, trained), theirs.gradients)
-    weights = families.by_expert(theirs.model.state_dict())
-    weights = {
-        name: one
-        for name, one in weights.items()
-        if "visual" not in name and (name, spec.tied) != ("lm_head.weight", True)
-    }
+    weights = families.as_sent(family, theirs.model.state_dict())
+    weights = {name: one for name, one in weights.items() if (name, spec.tied) != ("lm_head.weight", True)}
     torch.testing.assert_close(result.weights, weights, atol=2e-6, rtol=0)
 
 
@@ -208,7 +248,7 @@ def exported(root, layout, case, family, out, trainer=TRAINER, source=None):
     return model, {kind: names for kind, names in report.items() if names}
 
 
-@pytest.mark.parametrize(("layout", "family"), PAIRS)
+@pytest.mark.parametrize(("layout", "family"), PAIRS + FURTHER_PAIRS)
 def test_logprobs_gradients_and_the_weights_that_are_sent_equal_those_of_transformers(root, results, layout, family):
     """A pack with context parallelism against lone sequences: for DeepSeek, this is the second hazard of YaRN."""
     assert_matches(root, layout, family, results(layout, family), family)
@@ -222,7 +262,11 @@ def test_an_interleaved_pipeline_trains_on_fewer_packs_than_it_has_stages(root, 
     assert_matches(root, "vpp", "one pack", results("vpp", "one pack"), "llama")
 
 
-@pytest.mark.parametrize(("layout", "family"), [pair for pair in PAIRS if "all" in pair[0] or pair[0] == "ep"])
+@pytest.mark.parametrize(
+    ("layout", "family"),
+    [pair for pair in PAIRS if "all" in pair[0] or pair[0] == "ep"]
+    + [pair for pair in FURTHER_PAIRS if not pair.marks],
+)
 def test_transformers_loads_the_export_whole(root, results, tmp_path, monkeypatch, layout, family):
     monkeypatch.setattr(export, "FILE_BYTES", 2**20)
     model, complaints = exported(root, layout, family, family, tmp_path / "out")
@@ -238,8 +282,20 @@ def test_router_replay_uses_the_generators_experts_also_when_recomputing(root, r
     assert (expected("qwen3_moe", "replay").before[0] - expected("qwen3_moe").before[0]).abs().max() > 0.01
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("layout", "family"), [("all", "gpt_oss"), ("all", "gemma4_text")])
+def test_routers_with_a_bias_or_scales_can_be_trained(root, results, layout, family):
+    case, trainer = f"routers {family}", TRAINER.model_copy(update={"router": Router(frozen=False)})
+    assert_matches(root, layout, case, results(layout, case), family, "routers", trainer)
+
+
 @pytest.mark.parametrize(
-    ("family", "variant"), [("llama", ""), ("qwen3_5", ""), ("gemma3_text", ""), ("qwen3_moe", "replay")]
+    ("family", "variant"),
+    [("llama", ""), ("qwen3_5", ""), ("gemma3_text", ""), ("qwen3_moe", "replay")]
+    + [
+        pytest.param(family, "every expert" * (family == "gpt_oss"), marks=pytest.mark.long)
+        for family in ("smollm3", "olmo3", "gpt_oss", "nemotron_h", "gemma4")
+    ],
 )
 def test_gradients_in_bf16_are_those_of_transformers_but_for_rounding(root, results, family, variant):
     """On a GPU, attention and the sums of gradients have other kernels in BF16 than in FP32."""
@@ -273,7 +329,7 @@ def test_weights_that_are_rounded_once_for_a_pass_are_those_of_that_pass(results
     torch.testing.assert_close(result.reference, [result.before] * 2, atol=0, rtol=0)  # they share a buffer with it
 
 
-@pytest.mark.parametrize("layout", [layout for layout in CHOSEN if layout != "pp4"])
+@pytest.mark.parametrize("layout", [layout for layout in CHOSEN if layout not in ("pp4", "tp4 dense")])
 def test_packs_that_are_joined_for_a_pass_get_the_logprobs_that_they_get_alone(results, layout):
     result = results(layout, "joined")
     torch.testing.assert_close(result.together, result.alone, atol=1e-4, rtol=0)
@@ -310,7 +366,9 @@ def test_an_adapters_gradient_is_the_whole_matrixs_through_the_other_half(root, 
     assert all("lora_" in key for key in tiny.tensors(checkpoint))
 
 
-@pytest.mark.parametrize(("layout", "family"), ADAPTED)
+@pytest.mark.parametrize(
+    ("layout", "family"), ADAPTED + [pytest.param(*pair, marks=pytest.mark.long) for pair in FURTHER_ADAPTED]
+)
 def test_lora_trains_alike_in_any_layout_against_the_base_model_and_is_merged(root, results, tmp_path, layout, family):
     case, trainer = f"lora {family}", TRAINER.model_copy(update={"lora": LORA})
     result, alone = results(layout, case), results("one", case)
@@ -321,7 +379,7 @@ def test_lora_trains_alike_in_any_layout_against_the_base_model_and_is_merged(ro
     torch.testing.assert_close(result.weights, alone.weights, atol=2e-6, rtol=0)
     model, complaints = exported(root, layout, case, family, tmp_path / "out", trainer)
     torch.testing.assert_close(logprobs(model)[1], result.after, atol=1e-4, rtol=0)
-    written = families.tensors(tmp_path / "out")
+    written = families.as_sent(family, families.tensors(tmp_path / "out"))
     torch.testing.assert_close({name: written[name] for name in result.weights}, result.weights, atol=1e-7, rtol=0)
     assert not complaints and (result.after[0] - result.before[0]).abs().max() > 0.01
 
@@ -389,6 +447,11 @@ SERVED = [  # on a CPU, vLLM runs a DeltaNet only in BF16
     pytest.param("qwen3", "all dense", "fp32", "", marks=pytest.mark.long),
     pytest.param("qwen3_5", "all dense", "bf16", "", marks=pytest.mark.long),
 ]
+SERVED += [  # on a CPU, it has no experts without a gate
+    pytest.param(family, USUAL[family], "fp32", "gpus_per_node: 2, parallel: {tp: 2}", marks=pytest.mark.long)
+    for family in families.FURTHER
+    if family != "nemotron_h_moe"
+]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, vLLM has no FP32 kernels for these")
@@ -408,7 +471,7 @@ def test_after_each_sync_vllm_equals_a_fresh_load_of_the_export(
         gaps = (tiny.reply_logprobs(model, PROMPT, fresh[0]) - torch.tensor(fresh[1])).abs()
         assert gaps.max() < 1e-4 if precision == "fp32" else gaps.median() < 0.03
         for _ in range(2):
-            rig.sync(families.by_expert(families.model(family, seed=1).state_dict()))
+            rig.sync(families.as_sent(family, families.model(family, seed=1).state_dict()))
             assert reply() != fresh
             rig.sync(sent)
             assert reply() == fresh

@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 import json
+import re
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import tiny
 from slurm_rl.models.keys import Keys
@@ -78,6 +81,35 @@ SETTINGS = {
     "qwen3_5": DELTA_NET,
     "qwen3_5_moe": DELTA_NET | EXPERTS | dict(shared_expert_intermediate_size=256),
 }
+LOCAL = dict(sliding_window=8, layer_types=["sliding_attention", "full_attention"] * 2, pad_token_id=None)
+SIGMOID = dict(moe_intermediate_size=128, n_routed_experts=8, num_experts_per_tok=3, routed_scaling_factor=2.5)
+MAMBA = dict(head_dim=64, mamba_num_heads=8, mamba_head_dim=32, n_groups=4, ssm_state_size=32, chunk_size=32)
+MAMBA |= dict(time_step_min=1e-9)  # transformers alone keeps a step above this; vLLM and NVIDIA's code do not
+GEMMA = LOCAL | dict(head_dim=64, global_head_dim=128, final_logit_softcapping=1.5, hidden_size_per_layer_input=0)
+KEYS_AS_VALUES = dict(attention_k_eq_v=True, num_global_key_value_heads=1)
+# By default these are tested in fewer layouts. They are named for their model_type, but for those in MODEL_TYPES.
+FURTHER = {
+    "mixtral": dict(head_dim=64, intermediate_size=128, num_local_experts=4, sliding_window=8),
+    "smollm3": dict(hidden_size=256, no_rope_layer_interval=2, pad_token_id=None),
+    "olmo3": LOCAL | dict(hidden_size=256, rope_scaling=YARN | dict(rope_theta=500000.0)),
+    "glm4_moe": SIGMOID | dict(head_dim=64, attention_bias=True, use_qk_norm=True),
+    "kimi_k2": SETTINGS["deepseek_v3"] | dict(first_k_dense_replace=1, n_group=1, topk_group=1, n_routed_experts=6),
+    "gpt_oss": LOCAL | dict(intermediate_size=192, num_local_experts=4, num_experts_per_tok=2),
+    "nemotron_h": MAMBA | dict(hybrid_override_pattern="M*-M"),
+    "nemotron_h_moe": MAMBA | SIGMOID | dict(hybrid_override_pattern="ME*E", moe_shared_expert_intermediate_size=256),
+    "gemma4_unified": GEMMA | KEYS_AS_VALUES,
+    "gemma4_text": GEMMA | KEYS_AS_VALUES | dict(enable_moe_block=True, num_experts=4, top_k_experts=2),
+    "gemma4": GEMMA | dict(num_kv_shared_layers=2, use_double_wide_mlp=True, hidden_size_per_layer_input=32),
+}
+FURTHER["kimi_k2"]["rope_parameters"] = YARN | dict(mscale=1.0, mscale_all_dim=1.0, beta_fast=1.0, beta_slow=1.0)
+FURTHER["gpt_oss"]["rope_parameters"] = YARN | dict(beta_fast=32.0, beta_slow=1.0, truncate=False)
+FURTHER["gemma4_text"]["moe_intermediate_size"], FURTHER["gemma4"]["vocab_size_per_layer_input"] = 128, tiny.VOCAB
+FURTHER_SPARSE = ["mixtral", "glm4_moe", "kimi_k2", "gpt_oss", "nemotron_h_moe", "gemma4_text"]
+MODEL_TYPES = {"kimi_k2": "deepseek_v3", "nemotron_h_moe": "nemotron_h"}  # in transformers
+GEMMA_TOWERS = {
+    "gemma4": dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, position_embedding_size=16),
+    "gemma4_unified": dict(mm_embed_dim=64, output_proj_dims=64, mm_posemb_size=16, patch_size=4),
+}
 # The manual's example of a user's family describes this one.
 OWN = {"granite": dict(embedding_multiplier=3.0, residual_multiplier=0.5, attention_multiplier=0.1, logits_scaling=2.0)}
 # Large enough that the trainer multiplies in FP8 when asked to, also with `tp` of 2.
@@ -87,22 +119,38 @@ SPARSE = ["qwen3_moe", "deepseek_v3", "qwen3_5_moe"]
 
 
 def kind(family):
-    return transformers.AutoModelForImageTextToText if "3_5" in family else transformers.AutoModelForCausalLM
+    if family == "kimi_k2":
+        return transformers.DeepseekV3ForCausalLM
+    towered = "3_5" in family or family in GEMMA_TOWERS
+    return transformers.AutoModelForImageTextToText if towered else transformers.AutoModelForCausalLM
 
 
 def model(family, seed=0, **changes):
     torch.manual_seed(seed)
-    settings = json.loads(json.dumps(COMMON | (SETTINGS | OWN)[family] | changes))
+    settings = json.loads(json.dumps(COMMON | (SETTINGS | FURTHER | OWN)[family] | changes))
     if "3_5" in family:
         settings = dict(text_config=settings, vision_config=VISION)
+    if family in GEMMA_TOWERS:
+        settings = dict(text_config=settings, vision_config=GEMMA_TOWERS[family], initializer_range=0.05)
+    family = MODEL_TYPES.get(family, family)
     built = kind(family).from_config(
         transformers.AutoConfig.for_model(family, **settings), experts_implementation="eager"
     )
+    if family in GEMMA_TOWERS:  # it needs one, and by now that token has an embedding like any other
+        built.config.text_config.pad_token_id = tiny.BOS
     for name, tensor in built.state_dict().items():  # ones and zeros would hide a tensor that is in the wrong place
         if tensor.ndim == 1:
             tensor += 0.4 * (torch.rand_like(tensor) - 0.5)
         if name.endswith("A_log"):  # or its heads forget everything at once
             tensor.uniform_(-4, 0)
+        if name.endswith("mixer.dt_bias"):
+            tensor.uniform_(-2, 0)
+        if name.endswith("_proj_bias"):
+            tensor.normal_(0, 0.1)
+        if name.endswith("gate_up_proj_bias"):  # so that some features are clamped, for some tokens
+            tensor[:, [0, 3, 5]] = torch.tensor([7.0, 7.0, -7.0])
+        if family.startswith("gemma4") and name.endswith("q_norm.weight"):  # nothing else scales its attention
+            tensor /= 8
     return built
 
 
@@ -110,6 +158,9 @@ def save(folder, family, seed=0, **changes):
     """Qwen3.5 holds a layer's experts in two tensors; the others have a tensor for each matrix."""
     model(family, seed, **changes).save_pretrained(folder, save_original_format=family != "qwen3_5_moe")
     tiny.tokenizer().save_pretrained(folder)
+    if family == "kimi_k2":
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"model_type": family}))
     return folder
 
 
@@ -129,6 +180,44 @@ def by_expert(named):
         else:
             apart[name] = tensor
     return apart
+
+
+def is_tower(name):
+    return bool(re.search("visual|vision", name))
+
+
+def as_sent(family, named):
+    """transformers' tensors as a trainer sends them: under their names in the files, and each expert's apart."""
+    apart = {}
+    for name, tensor in named.items():
+        if family == "gpt_oss" and (found := re.fullmatch(r"(.*experts)\.(\w+)_proj(_bias)?", name)):
+            parts, form = found[2].split("_"), "bias" if found[3] else "weight"
+            for (expert, one), (at, part) in itertools.product(enumerate(tensor), enumerate(parts)):
+                apart[f"{found[1]}.{expert}.{part}_proj.{form}"] = one[..., at :: len(parts)].t()
+        elif name.endswith("mixer.experts.up_proj"):
+            apart |= {name.replace("up_proj", f"{at}.up_proj.weight"): one for at, one in enumerate(tensor)}
+        elif not is_tower(name):
+            apart |= by_expert({name: tensor})
+    mixtral = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+    for old, new in {"mixtral": mixtral, "nemotron_h": {"model.": "backbone."}}.get(
+        MODEL_TYPES.get(family, family), {}
+    ).items():
+        apart = {name.replace(old, new): tensor for name, tensor in apart.items()}
+    return apart
+
+
+def store_in_mxfp4(folder):
+    """As OpenAI publishes gpt-oss, with random experts. Returns the values that transformers takes them for."""
+    stored, meant = tensors(folder), {}
+    for name in [name for name in stored if name.endswith("_proj")]:
+        experts, columns, rows = stored.pop(name).shape
+        blocks = stored[f"{name}_blocks"] = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+        scales = stored[f"{name}_scales"] = torch.randint(119, 123, blocks.shape[:3], dtype=torch.uint8)
+        meant[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(stored, folder / "model.safetensors")
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": {"quant_method": "mxfp4"}}))
+    return {name: one for name, one in stored.items() if not name.endswith(("_blocks", "_scales"))} | meant
 
 
 def store_in_fp8(folder):

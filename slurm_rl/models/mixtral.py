@@ -1,0 +1,19 @@
+"""Mixtral: a Mistral whose every MLP is a mixture of experts."""
+
+from slurm_rl.models.blocks import Layer, Settings, decoder, mixture
+from slurm_rl.models.spec import ModelSpec
+
+MODEL_TYPES = ["mixtral"]
+
+
+def describe(given: Settings) -> ModelSpec:
+    hf = {"rope_theta": 1e6, "rms_norm_eps": 1e-5} | given | {"moe_intermediate_size": given["intermediate_size"]}
+    experts = hf["num_local_experts"]
+    return decoder(
+        hf,
+        Layer.attention,
+        lambda layer: [layer.router(experts), *layer.experts(experts)],
+        mixture(hf, experts, lambda _: True, normalised=True),
+        window=lambda _: hf.get("sliding_window"),
+        names={r"\.mlp\.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"},
+    )
