@@ -93,11 +93,16 @@ class Run:
         out: str | os.PathLike[str],
         step: int | Literal["best"] | None = None,
         precision: Literal["bf16", "fp32"] | None = None,
+        *,
+        adapter: bool = False,
     ) -> Path:
-        """Writes a checkpoint, by default the newest, as a Hugging Face model folder, and returns that folder."""
+        """Writes a checkpoint, by default the newest, as a Hugging Face model folder, and returns that folder.
+
+        With `adapter`, it writes a LoRA run's adapter alone, in PEFT's format.
+        """
         options = [
             f"--{name}={value}" for name, value in [("step", step), ("precision", precision)] if value is not None
-        ]
+        ] + ["--adapter"] * adapter
         folder = Path(out).expanduser().resolve()
         done = subprocess.run([*_COMMAND, "export", self.path, folder, *options], capture_output=True, text=True)
         _raise_unless_ok(done.returncode, done.stderr)

@@ -20,14 +20,15 @@ def main(argv: Sequence[str]) -> None:
         "--precision", choices=["bf16", "fp32"], help="bf16, unless trainer.precision or the model's is fp32"
     )
     parser.add_argument("--model", type=Path, metavar="FOLDER", help="the model that the run began with, if it moved")
+    parser.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter alone, in PEFT's format")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)  # for the Python that it is passed on to
     arguments = parser.parse_args(argv)
     run, out = RunDir.open(arguments.run), arguments.out.expanduser().resolve()
     if not (arguments.here or all(map(importlib.util.find_spec, ["torch", "safetensors"]))):
         options = [f"--{name}={value}" for name in ("step", "precision") if (value := getattr(arguments, name))]
-        print(export_elsewhere(run, out, arguments.model, options))
+        print(export_elsewhere(run, out, arguments.model, options + ["--adapter"] * arguments.adapter))
         return
     from slurm_rl.weights.export import export_run
 
-    step, precision = export_run(run, out, arguments.step, arguments.precision, arguments.model)
-    print(f"Wrote step {step} to {out}, in {precision}.")
+    step, precision = export_run(run, out, arguments.step, arguments.precision, arguments.model, arguments.adapter)
+    print(f"Wrote {'the adapter of ' * arguments.adapter}step {step} to {out}, in {precision}.")

@@ -59,6 +59,6 @@ def check_no_adapter(folder: Path) -> None:
     if adapter := next(found, None):
         raise InputError(
             f"{adapter}: belongs to a LoRA adapter, which is not loaded, so the run would start from the base model. "
-            "Merge it with PEFT's merge_and_unload() and save that to a new folder; or, to train the weights in "
-            f"{folder} as they are, move the adapter out of it"
+            f"Give model.name a folder with the base model alone, by moving the adapter out of {folder} if need be; "
+            "to go on training the adapter, name it in trainer.lora.adapter"
         )

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from slurm_rl.config.schema import SCORE_HEAD
 from slurm_rl.models.spec import EMBEDDING, ModelSpec, Shape, Weight
-from slurm_rl.trainer.adapters import Adapters
+from slurm_rl.trainer.adapters import Adapters, with_adapter
 from slurm_rl.trainer.ranks import Ranks
 from slurm_rl.weights.plan import Bucket
-from slurm_rl.weights.tensors import ModelFiles, merged, unstack
+from slurm_rl.weights.tensors import ModelFiles, unstack
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Shard:
 
 class Shards:
     def __init__(self, models: list[Any], spec: ModelSpec, ranks: Ranks) -> None:
-        self._ranks, self._dtype, self._lora_scale = ranks, models[0].config.params_dtype, 0.0
+        self._ranks, self._dtype, self._spec = ranks, models[0].config.params_dtype, spec
         self._experts_a_rank = spec.experts // ranks.parallel.ep
         self._weights = {next(iter(weight.parts)): weight for weight in spec.weights}
         self._own = {next(iter(shard.weight.parts)): shard for shard in self._find(models, spec)}
@@ -63,10 +63,8 @@ class Shards:
                 shard.parameter[first : first + shape[0]] = block
 
     def adapt(self, adapters: Adapters, config: Any) -> None:
-        self._lora_scale = adapters.settings.scale
-        for shard in self._own.values():
-            if shard.weight.linear:
-                self.all += [Shard(*one) for one in adapters.attach(shard.module, shard.weight, config)]
+        modules = {name: shard.module for name, shard in self._own.items()}
+        self.all += [Shard(*one) for one in adapters.attach(self._spec, modules, config)]
 
     def gather(self, plan: list[Bucket]) -> Iterator[Tensor]:
         """Each bucket's whole tensors, end to end, on the stage's first rank. All ranks must run it to its end."""
@@ -111,9 +109,8 @@ class Shards:
 
     def _effective(self, weight: Weight) -> Tensor:
         shard = self._own[next(iter(weight.parts))]
-        if self._lora_scale and weight.linear:
-            return merged(shard.parameter, shard.module.lora_a, shard.module.lora_b, self._lora_scale)
-        return shard.parameter.detach()
+        adapted = weight.linear and hasattr(shard.module, "lora_a")
+        return with_adapter(shard.module) if adapted else shard.parameter.detach()
 
     def _find(self, models: list[Any], spec: ModelSpec) -> Iterator[Shard]:
         ranks = self._ranks

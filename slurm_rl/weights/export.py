@@ -24,6 +24,7 @@ from slurm_rl.rundir.steps import choose_step
 from slurm_rl.weights.checkpoint_reader import CheckpointReader, trained_tensors
 from slurm_rl.weights.experts import fused
 from slurm_rl.weights.integrity import find_damage
+from slurm_rl.weights.peft import export_adapter
 from slurm_rl.weights.tensors import ModelFiles
 
 FILE_BYTES = 4 * 2**30
@@ -33,7 +34,9 @@ _WEIGHTS = re.compile(
 )
 
 
-def export_run(run: RunDir, out: Path, wish: str | None, precision: str | None, model: Path | None) -> tuple[int, str]:
+def export_run(
+    run: RunDir, out: Path, wish: str | None, precision: str | None, model: Path | None, adapter: bool = False
+) -> tuple[int, str]:
     """Checks and exports the step that is wished for. Returns that step, and the precision."""
     config, step = run.config(), choose_step(run, wish)
     model = (model or Path(run.inputs().model)).expanduser()
@@ -50,7 +53,10 @@ def export_run(run: RunDir, out: Path, wish: str | None, precision: str | None, 
     spec = trained_spec(model, config)
     was_fp32 = ModelFiles(model).stored[next(iter(spec.tensors))].dtype == "F32" and config.trainer.precision == "auto"
     precision = precision or ("fp32" if was_fp32 or config.trainer.precision == "fp32" else "bf16")
-    export(model, spec, config.trainer, checkpoint, out, _DTYPES[precision], config.model.chat_template)
+    if adapter:
+        export_adapter(model, spec, config, checkpoint, out, _DTYPES[precision])
+    else:
+        export(model, spec, config.trainer, checkpoint, out, _DTYPES[precision], config.model.chat_template)
     return step, precision
 
 

@@ -62,8 +62,3 @@ def unstack(weight: Weight, whole: Tensor, *, copy: bool = True) -> dict[str, Te
         stretches[name][first] = one
     pieces = {name: [stretches[name][first] for first in sorted(stretches[name])] for name in weight.parts}
     return {name: torch.cat(own) if copy or len(own) > 1 else own[0] for name, own in pieces.items()}
-
-
-def merged(matrix: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """A weight with its low-rank adapter added in."""
-    return torch.addmm(matrix.float(), b.float(), a.float(), alpha=scale).to(matrix.dtype)
