@@ -269,5 +269,7 @@ def after_reload(worker: Any) -> None:
     """
     model = worker.model_runner.get_model()
     head = getattr(model, "language_model", model).lm_head
-    if DEVICE == "cpu" and worker.model_config.hf_text_config.tie_word_embeddings and hasattr(head, "quant_method"):
+    configs = worker.model_config.hf_config, worker.model_config.hf_text_config  # Qwen3-VL has it only in the outer one
+    tied = any(getattr(one, "tie_word_embeddings", False) for one in configs)
+    if DEVICE == "cpu" and tied and hasattr(head, "quant_method"):
         head.quant_method.process_weights_after_loading(head)
