@@ -65,7 +65,7 @@ class Critic(Section):
     lr: PositiveFloat = 1e-5
     """The critic's learning rate, which is constant."""
     warmup_steps: NonNegativeInt = 0
-    """The first steps, in which only the critic is trained. They count towards `trainer.warmup_steps` too."""
+    """The first steps, in which only the critic is trained. The policy's warm-up begins after them."""
     clip: PositiveFloat | None = 0.2
     """How far a value may move within a step before its loss is clipped."""
     gamma: Fraction = 1.0

@@ -111,8 +111,8 @@ def _sampled(config: Config) -> Problems:
             yield "rollout.top_p" if rollout.top_p else "rollout.top_k", f"would not filter the teacher; {remedy}"
     if algorithm.critic and (other := "distillation" if distillation else algorithm.advantage and "advantage"):
         yield f"algorithm.{other}", "does not go with algorithm.critic, which gives the advantages; remove one of them"
-    if algorithm.critic and not config.trainer.epochs and algorithm.critic.warmup_steps >= config.steps:
-        yield "algorithm.critic.warmup_steps", f"leaves none of the {config.steps} steps for the policy; lower it"
+    if algorithm.critic and not config.trainer.epochs:  # or the launch checks again, with the steps
+        yield from _critic_warmup(config, algorithm.critic.warmup_steps)
     for key in "reward_scaling", "overlong_penalty":
         if algorithm.advantage == "gdpo" and getattr(algorithm, key):
             yield f"algorithm.{key}", "shapes the sum of the rewards, which gdpo does not use; remove it"
@@ -131,6 +131,15 @@ def _sampled(config: Config) -> Problems:
             (True, "validation", "generate", "with prompts, for which validation always generates; remove it"),
         ],
     )
+
+
+def _critic_warmup(config: Config, alone: int) -> Problems:
+    trainer, key = config.trainer, "algorithm.critic.warmup_steps"
+    length = trainer.schedule_steps if trainer.lr_schedule != "constant" else None
+    if alone >= config.steps:
+        yield key, f"leaves none of the {config.steps} steps for the policy; lower it"
+    elif length and length - alone < trainer.warmup_steps + (trainer.decay_steps or 1) <= length:
+        yield key, f"the policy's warm-up and decay do not fit into the rest of the schedule's {length} steps; lower it"
 
 
 def _model_rewards(config: Config) -> Problems:

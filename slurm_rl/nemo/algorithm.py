@@ -70,10 +70,8 @@ def _critic(recipe: Recipe, trainer: Values) -> Values:
     if own.get("warmup_steps") or own.get("lr_schedule"):
         recipe.notes.append("value: the critic's learning rate is constant, without its warm-up or decay")
     alone = take("ppo.policy_training_start_step", 0)
-    if alone and (trainer.get("warmup_steps") or trainer.get("lr_schedule")):
-        recipe.notes.append(
-            "ppo.policy_training_start_step: the policy's learning-rate schedule counts these steps too"
-        )
+    if alone and trainer.get("lr_schedule"):
+        recipe.notes.append("ppo.policy_training_start_step: the policy's decay is shorter by these steps")
     return {
         "lr": own["lr"],
         "warmup_steps": alone,

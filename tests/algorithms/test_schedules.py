@@ -7,7 +7,8 @@ import torch
 import transformers
 
 from slurm_rl.algorithms.intervals import mean_interval
-from slurm_rl.algorithms.schedules import learning_rate
+from slurm_rl.algorithms.schedules import learning_rate, policy_rate
+from slurm_rl.config import load_config
 from slurm_rl.config.schema import Trainer
 
 THEIRS = {
@@ -24,6 +25,16 @@ def test_after_its_warm_up_a_schedule_is_that_of_transformers_and_then_stays(kin
     theirs = [2 * schedule.lr_lambdas[0](done) for done in range(4, 21)]
     ours = [learning_rate(step, settings) for step in range(1, 25)]
     assert ours == pytest.approx([0.2, 0.65, 1.1, 1.55, *theirs, 0.1, 0.1, 0.1])
+
+
+@pytest.mark.parametrize("kind", THEIRS)
+def test_the_policys_schedule_begins_after_the_critics_warm_up_and_ends_with_the_run(kind):
+    own = f"trainer={{lr: 2, min_lr: 0.1, warmup_steps: 4, lr_schedule: {kind}{', decay_steps: 5' * (kind == 'wsd')}}}"
+    common = ["model.name=a/b", "data.train=c/d", "steps=26", "algorithm.critic.warmup_steps=6"]
+    config, schedule = load_config("base/ppo", [*common, own]), THEIRS[kind](torch.optim.SGD([torch.zeros(1)], lr=2.0))
+    ours = [policy_rate(step, config) for step in range(1, 27)]
+    assert ours[:6] == [None] * 6
+    assert ours[6:] == pytest.approx([0.2, 0.65, 1.1, 1.55, *(2 * schedule.lr_lambdas[0](at) for at in range(4, 20))])
 
 
 @pytest.mark.parametrize("right", [0, 3, 20])

@@ -213,7 +213,8 @@ def test_a_setting_is_carried_over(imported, kind, text, expected):
         ("ppo", "ppo.critic_ppo_epochs=5", "ppo.critic_ppo_epochs"),
         ("ppo", "ppo.adv_estimator.gae_lambda_value=1", "ppo.adv_estimator"),
         ("ppo", "ppo.adv_estimator.normalize_advantages=false", "ppo.adv_estimator.normalize_advantages"),
-        ("ppo", MEGATRON, f"{STYLE} value ppo.policy_training_start_step"),
+        ("ppo", MEGATRON, f"{STYLE} value"),
+        ("ppo", f"{MEGATRON} {STYLE}.lr_decay_style=linear", f"{STYLE} value ppo.policy_training_start_step"),
     ],
 )
 def test_what_may_change_the_learning_is_listed(imported, kind, text, keys):
