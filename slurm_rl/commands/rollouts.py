@@ -26,6 +26,8 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--json", action="store_true", help="one object a line")
     given = parser.parse_args(argv)
     kept = rollouts.steps_of(run := RunDir.open(given.run))
+    if not kept and not (config := run.config()).generates:
+        raise InputError(f"{run.path}: has no rollouts, since it trains on {config.data.kind} and samples no replies")
     if not kept or set(given.step or ()) - set(kept):
         has = f"those of steps {kept[0]} to {kept[-1]}" if kept else "none yet"
         raise InputError(f"{run.path}: has no such rollouts, but {has}; see logging.rollouts and logging.keep_rollouts")

@@ -51,7 +51,7 @@ def describe(found: dict[str, Any]) -> str:
             for key in ("reward", "val_reward")
             if found[key] is not None
         },
-        **{key: f"{found[key]:.4f}" for key in ("loss", "val_loss") if found[key] is not None},
+        **{key: f"{found[key]:.4f}" for key in ("loss", "val_loss", "val_accuracy") if found[key] is not None},
         "waits for": found["after"],
         "to finish": f"{timedelta(seconds=round(remaining_s))} of running" if remaining_s else None,
         **found["programs"],

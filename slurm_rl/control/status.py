@@ -53,6 +53,7 @@ def status(run: RunDir) -> dict[str, Any]:
         "val_reward_failures": validated.get("val_reward_failures", 0),
         "loss": rows[-1].get("loss") if rows and "reward" not in rows[-1] else None,
         "val_loss": validated.get("val_loss"),
+        "val_accuracy": validated.get("val_accuracy"),
         "after": after if (after := run.inputs().after) and not RunDir(Path(after)).has_finished else None,
         "remaining_s": fmean(paces) * max(steps - step, 0) if paces else None,
         "findings": [*_of_the_queue(own), *findings(every_row)],

@@ -1,6 +1,8 @@
 """Before the queue: whether each teacher, judge and reward model can do its part."""
 
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from slurm_rl.config import Config
@@ -15,8 +17,10 @@ from slurm_rl.planner.cards import CARDS, named_cards
 from slurm_rl.planner.memory import OVERHEAD
 from slurm_rl.preflight.models import Located
 from slurm_rl.rewards.models import KINDS, Judge
+from slurm_rl.rundir.run import RunDir
 
 SAMPLED_ROWS = 32
+_PLACEHOLDER = re.compile(r"(?<![\w^{}\\])\{+ *[A-Za-z_][\w.]{2,} *\}+")  # and not LaTeX's \text{word}, nor the set {x}
 
 
 def check_hosted(config: Config, model: str, found: Located, own: LightTokenizer | None, parts: Sequence[Part]) -> None:
@@ -25,11 +29,15 @@ def check_hosted(config: Config, model: str, found: Located, own: LightTokenizer
     try:
         locate(folder)
         _check_kind(model, found)
+        if model == "judge" and not RunDir(Path(config.run_dir)).checkpoints.steps():  # which would fix the rubrics
+            _check_rubrics(config)
         if (positions := hosted.positions(folder)) < config.model.max_seq_len:
             raise ValueError(f"it has {positions:,} positions, fewer than model.max_seq_len; lower that")
         if model in KINDS:
             _try_requests(config, model, found, parts)
-        elif own:
+        else:
+            _check_top_k(config, folder)
+        if own and model not in KINDS:
             sources = [source for source, teacher in config.teachers.items() if teacher == model]
             _check_same_tokens(config, own, LightTokenizer(folder), [one for one in parts if one.source in sources])
     except ValueError as error:
@@ -59,6 +67,22 @@ def _check_kind(model: str, found: Located) -> None:
         raise ValueError(
             "it is no ...ForSequenceClassification with one label; train one with base/reward-model, or use judge.name"
         )
+
+
+def _check_rubrics(config: Config) -> None:
+    terms = (term for source in config.data.named().values() for term in (source.env or config.env).terms)
+    for rubric in (term.rubric or config.judge.rubric for term in terms if term.name == "judge" and config.judge):
+        if unknown := [one for one in _PLACEHOLDER.findall(str(rubric)) if one != "{answer}"]:
+            raise ValueError(
+                f"its rubric has {unknown[0]}, but only {{answer}} is filled in; remove it, since the judge gets the "
+                "prompt and the reply after the rubric"
+            )
+
+
+def _check_top_k(config: Config, folder: Path) -> None:
+    top_k = (config.algorithm.distillation and config.algorithm.distillation.top_k) or 0
+    if top_k > (tokens := hosted.text_settings(folder).get("vocab_size", top_k)):
+        raise ValueError(f"it has {tokens:,} tokens, fewer than algorithm.distillation.top_k; lower that")
 
 
 def _try_requests(config: Config, model: str, found: Located, parts: Sequence[Part]) -> None:

@@ -25,6 +25,11 @@ def _of_batches(steps: list[Row]) -> Iterator[str]:
             "Read some with `slurm-rl rollouts`. If the reward is right, use prompts that suit the model, or set "
             "data.skip_solved and data.skip_hopeless."
         )
+    if steps and all(row.get("value_loss") == 0 == row.get("reward") for row in steps[-WINDOW:]):
+        yield (
+            "Every reward is 0, so neither the critic nor the policy learns. Read some replies with "
+            "`slurm-rl rollouts`. If the reward is right, use prompts that suit the model."
+        )
     if (failed := _ends(steps, "reward_failures")[1]) >= 1:
         yield (
             f"The reward fails on about {failed:.0f} replies a step, which are not trained on. "

@@ -52,7 +52,8 @@ class Stage:
             try:
                 step = choose_step(self.run, self.wish)
             except InputError as error:
-                raise InputError(f"{name}: {str(error).replace('--step ', 'RUN:')}") from None
+                cause = str(error).removeprefix(f"--step {self.wish}: ").replace("--step ", "RUN:")
+                raise InputError(f"{name}: {cause}") from None
             if why := self.run.checkpoints.damage(step):
                 raise InputError(f"{name}: the checkpoint of step {step} is damaged: {why}; name another step")
         elif not config.checkpoint.every:

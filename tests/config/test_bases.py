@@ -52,6 +52,7 @@ def test_a_base_needs_only_a_model_and_data_and_is_stored_as_it_is(base, tmp_pat
         ("grpo", "reward_model.name=e/f", "has no effect unless a reward uses it"),
         ("ppo", "algorithm.advantage=gdpo", "does not go with algorithm.critic"),
         ("ppo", "algorithm.critic.warmup_steps=100", "leaves none of the 100 steps"),
+        ("ppo", "algorithm.critic.warmup_steps=60 trainer.warmup_steps=40 trainer.lr_schedule=cosine", "do not fit"),
         ("sapo", "algorithm.clip_high=0.3", "has no effect on sapo"),
         ("gdpo", "algorithm.reward_scaling={}", "which gdpo does not use"),
     ],
@@ -122,6 +123,10 @@ def test_sources_with_the_same_teacher_share_its_replicas():
         (None, "teacher.name=missing", "teacher.name = missing: does not exist"),
         (None, "env.name=reward_model reward_model.name=other", "no ...ForSequenceClassification"),
         (None, "env.name=judge judge.name=other judge.rubric=Short.", "more than it has positions"),
+        (None, "algorithm.distillation.top_k=101", "it has 100 tokens, fewer than"),
+        (None, "env.name=judge judge.name=other judge.rubric=Grade:{response}", "its rubric has {response}, but"),
+        (None, "env.name=judge judge.name=other judge.rubric=Is:{{answer}}", "its rubric has {{answer}}, but"),
+        (None, r"env.name=judge judge.name=other judge.rubric=\text{one},{x},{answer}", "more than it has positions"),
     ],
 )
 def test_a_hosted_model_that_cannot_do_its_part_is_named_before_the_queue(

@@ -117,6 +117,7 @@ def root(tmp_path_factory):
     plan = {layout: {kind: case(kind, family) for kind in ALGORITHMS} for layout, (*_, family) in LAYOUTS.items()}
     plan["one"] |= {f"scores {family}": case("reward_model", family, 1) for family in CLASSIFIERS}
     plan["one"]["lora"] = case("reward_model", "qwen2", lora=Lora(rank=4))
+    plan["one"] |= {f"lora {kind}": case(kind, "llama", lora=Lora(rank=4)) for kind in ALGORITHMS}
     plan["dp"]["half"] = case("ppo", "qwen2", 1, rests=True)
     plan["vpp"]["continued"] = case("ppo", "qwen2", 1, load="dp/half")
     plan = {name: (LAYOUTS[name][0], TrainerParallel(**LAYOUTS[name][1]), plan[name]) for name in CHOSEN}
@@ -249,6 +250,14 @@ def test_two_steps_have_the_losses_and_gradients_of_trl_or_transformers(root, la
     ):
         assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-4, abs=1e-6)
     assert_moments(root, layout, kind, kind, family)
+
+
+@pytest.mark.parametrize("kind", ALGORITHMS)
+def test_with_lora_each_kind_starts_from_the_full_models_loss_and_lowers_it(root, kind):
+    first, second = result(root, "one", f"lora {kind}")["metrics"]
+    key = "value_loss" if kind == "ppo" else "loss"
+    assert first[key] == pytest.approx(expected(kind, "llama", root / "llama")[0][0][key], rel=1e-4)
+    assert first["grad_norm"] > 0 and second[key] < first[key] - 1e-4
 
 
 def test_a_critic_rests_with_its_policy_and_continues_under_another_layout(root):

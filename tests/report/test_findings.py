@@ -21,6 +21,7 @@ def run(**last):
         ({"token_mult_prob_error": 1.2}, "rising, from 1.020 to 1.200", "rollout.max_age"),
         ({"reward_failures": 7}, "fails on about 7 replies", "--failed"),
         ({"skipped_updates": 1}, "not finite in 5", "trainer.lr"),
+        ({"reward": 0, "value_loss": 0}, "Every reward is 0", "slurm-rl rollouts"),
         ({"val_reward": 0.2}, "fallen from 0.500 at step 1 to 0.200", "--from RUN:best"),
     ],
 )

@@ -133,6 +133,12 @@ def test_ppo_trains_on_a_judge_and_on_the_reward_model_that_an_earlier_run_made(
     succeed("reward-model.yaml", *small(models["tied"]), "trainer={epochs: 3, batch_size: 8}")
     rows = metrics(folder / "runs" / "reward-model")
     assert rows[-1]["val_accuracy"] == pytest.approx(1) and rows[-1]["val_loss"] < 0.5 * rows[0]["val_loss"]
+    assert "val_accuracy 1.0000" in " ".join(command("status", "runs/reward-model").stdout.split())
+    assert "trains on pairs and samples no replies" in command("rollouts", "runs/reward-model").stderr
+    assert (
+        command("report", "runs/reward-model").returncode == 0
+        and "val_accuracy" in (folder / "report.html").read_text()
+    )
     judge = tiny.save_model(folder / "judge", tied=False, seed=3)
     config = {
         "extends": "base/ppo",
@@ -176,7 +182,7 @@ def test_ppo_trains_on_a_judge_and_on_the_reward_model_that_an_earlier_run_made(
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["sft", "dpo"])
+@pytest.mark.parametrize("kind", ["sft", "dpo", "reward-model"])
 def test_a_run_on_data_that_is_continued_equals_an_unbroken_one(folder, models, kind):
     same = [f"{kind}.yaml", *small(models["tied"]), "trainer={batch_size: 6, schedule_steps: 9}", "validation.every=3"]
     succeed(*same, "steps=4"), succeed(*same, "steps=9"), succeed(*same, "steps=9", "run_dir=unbroken")
@@ -224,3 +230,35 @@ def test_each_source_has_its_own_teacher_and_needs_no_reward(folder, models):
     )
     assert command("replay", run.path, 2).returncode == 0
     assert metrics(run.path / "replay-2")[-1]["loss"] == pytest.approx(metrics(run.path)[-1]["loss"], rel=1e-5)
+
+
+TWO_REWARDS = """
+def letters(reply): return len(reply)
+def digits(reply): return sum(map(str.isdigit, reply))
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("base", "loss", "by"), [("gdpo", "sapo", "sequence"), ("reinforce-pp", "dppo", "token")])
+def test_a_run_with_another_advantage_and_loss_follows_their_formulas(folder, models, base, loss, by):
+    (folder / "two.py").write_text(TWO_REWARDS)
+    own = ["launcher=local", "steps=1", f"model={{name: {models['tied']}, max_seq_len: 16}}", "data.train=problems.csv"]
+    own += ["env.rewards=[{name: 'two.py:letters', weight: 0.5}, {name: 'two.py:digits'}]", f"generator.{SMALL_CACHE}"]
+    own += ["rollout={prompts_per_step: 3, samples_per_prompt: 8, max_new_tokens: 5, save_batches: true}"]
+    succeed(f"base/{base}", *own, f"algorithm={{loss: {loss}, reduction: {by}, kl_coef: 0}}")
+    run = RunDir(folder / "runs" / base)
+    episodes = read_batches(run.batch_path(1))[0].episodes
+    terms = torch.tensor([[one.figures[f"rewards/{name}"] for name in ("letters", "digits")] for one in episodes])
+    terms, weights = terms.float().view(3, 8, 2), torch.tensor([0.5, 1])
+    centred, lengths = terms - terms.mean(1, True), torch.tensor([len(one.samples[0].reply) for one in episodes])
+    sums = ((centred / (terms.std(1, keepdim=True) + 1e-6) if base == "gdpo" else centred) @ weights).flatten()
+    counted = sums if base == "gdpo" else sums.repeat_interleave(lengths)
+    advantages = (sums - counted.mean()) / counted.std()
+    assert [one.advantage for one in episodes] == pytest.approx(advantages.tolist(), abs=1e-4)
+
+    logprobs = torch.tensor([value for one in episodes for value in one.samples[0].logprobs])
+    losses = {  # where every ratio is 1
+        "sapo": -advantages * 2 / torch.where(advantages > 0, 1, 1.05),
+        "dppo": -advantages.repeat_interleave(lengths) * logprobs,
+    }
+    assert metrics(run.path)[-1]["loss"] == pytest.approx(losses[loss].mean().item(), abs=CLOSE)
