@@ -17,7 +17,9 @@ def describe(whole: Settings) -> ModelSpec:
     towers, text = "text_config" in whole, whole.get("text_config", whole)
     usual = {"hidden_size_per_layer_input": 0 if whole["model_type"] == "gemma4_unified" else 256}
     hf = usual | text | {"tie_word_embeddings": whole.get("tie_word_embeddings", True)}
-    kinds, prefix = hf["layer_types"], "model.language_model." if towers else "model."
+    usual_kinds = (["sliding_attention"] * 5 + ["full_attention"]) * hf["num_hidden_layers"]
+    kinds = hf["layer_types"] = hf.get("layer_types") or usual_kinds[: hf["num_hidden_layers"]]
+    prefix = "model.language_model." if towers else "model."
     if hf.get("use_bidirectional_attention") == "all" or kinds[-1] != "full_attention":
         raise ValueError("only causal attention whose last layer has no window is supported; choose another model")
     groups, size = _full_heads(hf)

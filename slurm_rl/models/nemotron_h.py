@@ -73,7 +73,7 @@ def _mamba(layer: Layer) -> Iterator[Weight]:
     yield by_group("linear_in.weight", "in_proj.weight", [inner, inner, states, states, heads], (layer.hidden,))
     yield by_group("conv", "conv1d.weight", [inner, states, states], (1, hf["conv_kernel"]))
     yield by_group("conv_bias", "conv1d.bias", [inner, states, states], ())
-    for name in "A_log", "D", "dt_bias":  # vLLM holds the first in FP32
-        yield layer.weight(f"self_attention.{name}", {f"mixer.{name}": (heads,)}, 0, fp32=name == "A_log")
+    for name in "A_log", "D", "dt_bias":  # Nemotron 3 Nano stores the first two in FP32
+        yield layer.weight(f"self_attention.{name}", {f"mixer.{name}": (heads,)}, 0, fp32=name != "dt_bias")
     yield layer.weight("self_attention.norm", {"mixer.norm.weight": (inner,)}, 0)
     yield layer.module("self_attention.linear_out", {"mixer.out_proj": (layer.hidden, inner)}, 1)

@@ -57,9 +57,9 @@ def _stage(config: Config, sizes: Sizes, stage: int, parts: list[Part]) -> Parts
     if count := trainer.recomputed(len(saved)):  # the first layers, whose turn comes when the others' memory is free
         passing = max(passing, 1.5 * max(saved) - sum(saved[count:]))
         saved[:count] = [2 * sizes.spec.transformer["hidden_size"] * rows] * count
-    if sizes.spec.mamba:  # one stretch of tokens in its backward pass, with some twenty values in FP32 for each feature
+    if sizes.spec.mamba:  # one stretch of tokens in its backward pass, with some thirty values in FP32 for each feature
         features = sizes.spec.transformer["mamba_num_heads"] * sizes.spec.transformer["mamba_head_dim"]
-        passing += min(config.micro_batch_tokens, 4096) * 80 * features / parallel.tp / parallel.cp
+        passing += min(config.micro_batch_tokens, 4096) * 120 * features / parallel.tp / parallel.cp
     state = {
         "weights": sum(held(config, parts)) * 2 * (1 + fp32) / GIB,
         "gradients": 4 * (dense + experts) / GIB,

@@ -32,8 +32,8 @@ class Mamba(torch.nn.Module):
         channels, divided = groups // tp * sum(self._xbc), {"tensor_model_parallel": True}
         self.conv = parameter(config, channels, 1, config.linear_conv_kernel_dim, **divided)
         self.conv_bias = parameter(config, channels, **divided)
-        self.A_log = parameter(config, heads // tp, fp32=True, **divided)
-        self.D, self.dt_bias = (parameter(config, heads // tp, **divided) for _ in range(2))
+        self.A_log, self.D = (parameter(config, heads // tp, fp32=True, **divided) for _ in range(2))
+        self.dt_bias = parameter(config, heads // tp, **divided)
         self.norm = parameter(config, groups // tp * inner, **divided)
 
     def forward(self, hidden: Tensor, packed_seq_params: Packing, **_: Any) -> tuple[Tensor, None]:

@@ -244,7 +244,7 @@ def exported(root, layout, case, family, out, trainer=TRAINER, source=None):
     source = root / (source or family)
     export.export(source, load_spec(source), trainer, root / layout / case, out, torch.float32)
     check_tensors(out, load_spec(out))
-    model, report = families.kind(family).from_pretrained(out, output_loading_info=True, experts_implementation="eager")
+    model, report = families.loaded(family, out)
     return model, {kind: names for kind, names in report.items() if names}
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from jobs import errors, launch, succeed, unpack_stored
+import families
+from jobs import errors, launch, metrics, succeed, unpack_stored
 from slurm_rl.cli import main
 from slurm_rl.errors import InputError
 from slurm_rl.models import load_spec
@@ -52,6 +53,16 @@ def test_the_generators_head_follows_the_embedding_although_the_files_hold_a_cop
     layout = [f"generator.parallel.pp={stages}", f"generator.gpus_per_node={stages}"]
     succeed(config, f"model.name={model}", "steps=3", "trainer.precision=fp32", "generator.precision=fp32", *layout)
     assert max(errors(run)) < 1.001
+
+
+@pytest.mark.engines
+@pytest.mark.long
+def test_a_run_from_mxfp4_files_keeps_its_replica_in_step(config, run, tmp_path):
+    families.store_in_mxfp4(model := families.save(tmp_path / "model", "gpt_oss"))
+    overrides = ["steps=5", "rollout.max_new_tokens=12", "trainer.precision=fp32", "generator.precision=fp32"]
+    succeed(config, f"model.name={model}", "trainer.micro_batch_tokens=4096", "recovery.retries=0", *overrides)
+    print(errors(run), metrics(run)[-1]["kl"])
+    assert len(errors(run)) == 5 and max(errors(run)) < 1.001 and metrics(run)[-1]["kl"] > 0.02
 
 
 @pytest.mark.parametrize("place", [".", "lora_adapter", "actor/checkpoint-500"])

@@ -83,7 +83,7 @@ SETTINGS = {
 }
 LOCAL = dict(sliding_window=8, layer_types=["sliding_attention", "full_attention"] * 2, pad_token_id=None)
 SIGMOID = dict(moe_intermediate_size=128, n_routed_experts=8, num_experts_per_tok=3, routed_scaling_factor=2.5)
-MAMBA = dict(head_dim=64, mamba_num_heads=8, mamba_head_dim=32, n_groups=4, ssm_state_size=32, chunk_size=32)
+MAMBA = dict(head_dim=64, mamba_num_heads=8, mamba_head_dim=32, n_groups=4, ssm_state_size=32)
 MAMBA |= dict(time_step_min=1e-9)  # transformers alone keeps a step above this; vLLM and NVIDIA's code do not
 GEMMA = LOCAL | dict(head_dim=64, global_head_dim=128, final_logit_softcapping=1.5, hidden_size_per_layer_input=0)
 KEYS_AS_VALUES = dict(attention_k_eq_v=True, num_global_key_value_heads=1)
@@ -93,11 +93,11 @@ FURTHER = {
     "smollm3": dict(hidden_size=256, no_rope_layer_interval=2, pad_token_id=None),
     "olmo3": LOCAL | dict(hidden_size=256, rope_scaling=YARN | dict(rope_theta=500000.0)),
     "glm4_moe": SIGMOID | dict(head_dim=64, attention_bias=True, use_qk_norm=True),
-    "kimi_k2": SETTINGS["deepseek_v3"] | dict(first_k_dense_replace=1, n_group=1, topk_group=1, n_routed_experts=6),
+    "kimi_k2": SETTINGS["deepseek_v3"] | dict(first_k_dense_replace=1, n_group=1, topk_group=1),
     "gpt_oss": LOCAL | dict(intermediate_size=192, num_local_experts=4, num_experts_per_tok=2),
     "nemotron_h": MAMBA | dict(hybrid_override_pattern="M*-M"),
     "nemotron_h_moe": MAMBA | SIGMOID | dict(hybrid_override_pattern="ME*E", moe_shared_expert_intermediate_size=256),
-    "gemma4_unified": GEMMA | KEYS_AS_VALUES,
+    "gemma4_unified": GEMMA | KEYS_AS_VALUES | dict(use_bidirectional_attention="vision"),
     "gemma4_text": GEMMA | KEYS_AS_VALUES | dict(enable_moe_block=True, num_experts=4, top_k_experts=2),
     "gemma4": GEMMA | dict(num_kv_shared_layers=2, use_double_wide_mlp=True, hidden_size_per_layer_input=32),
 }
@@ -119,10 +119,17 @@ SPARSE = ["qwen3_moe", "deepseek_v3", "qwen3_5_moe"]
 
 
 def kind(family):
-    if family == "kimi_k2":
-        return transformers.DeepseekV3ForCausalLM
     towered = "3_5" in family or family in GEMMA_TOWERS
     return transformers.AutoModelForImageTextToText if towered else transformers.AutoModelForCausalLM
+
+
+def loaded(family, folder):
+    """The model in a folder, and transformers' complaints. It knows Kimi K2 only as a DeepSeek-V3."""
+    options = dict(output_loading_info=True, experts_implementation="eager")
+    if family == "kimi_k2":
+        settings = json.loads((folder / "config.json").read_text()) | {"model_type": "deepseek_v3"}
+        options["config"] = transformers.AutoConfig.for_model(**settings)
+    return kind(family).from_pretrained(folder, **options)
 
 
 def model(family, seed=0, **changes):

@@ -14,12 +14,14 @@ import torch.distributed as dist
 
 from slurm_rl.config.algorithm import OFFLINE_LOSSES
 from slurm_rl.coordinator.packing import pack_batch
-from slurm_rl.trainer import checkpoint, compat
+from slurm_rl.trainer import checkpoint, compat, mamba
 from slurm_rl.trainer.micro_batch import MicroBatch
 from slurm_rl.trainer.policy import Policy
 from slurm_rl.trainer.ranks import start_ranks
 from slurm_rl.trainer.step import train_step
 from slurm_rl.weights.plan import plan_buckets
+
+mamba.CHUNK, mamba.STRETCH = 16, 48  # so that a short pack has several of each
 
 
 def joined(policy, case):

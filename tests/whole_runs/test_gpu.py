@@ -73,12 +73,16 @@ FEATURES = {
     "nemotron-plain": "",
     "qwen3_5-plain": "",
     "qwen3_5_moe-plain": "",
+    **{f"{family}-further": "" for family in families.FURTHER},
 }
 
 
 @pytest.mark.parametrize("case", FEATURES)
 def test_a_family_trains_in_step_with_its_replica(config, run, tmp_path, case):
-    model = families.save(tmp_path / "model", case.split("-")[0], **families.WIDE if "wide" in case else {})
+    changes = {"global_head_dim": 512, "head_dim": 256} if "gemma4" in case else families.WIDE if "wide" in case else {}
+    model = families.save(tmp_path / "model", case.split("-")[0], **changes)
+    if "gpt_oss" in case:
+        families.store_in_mxfp4(model)
     overrides = [f"model.name={model}", "steps=5", "rollout.max_new_tokens=12", "trainer.micro_batch_tokens=4096"]
     overrides += [f"generator.vllm={GRAPHS}", "weights.bucket_mb=1", "recovery.retries=0", "timeouts.step_s=600"]
     succeed(config, *overrides, *FEATURES[case].split())
@@ -198,6 +202,45 @@ def test_flash_attention_4_is_as_close_to_fp32_as_torchs_kernel(size, ratio, win
         grad = torch.randn_like(q).float()
         for exact, old, new in zip(*map(results, (plain, flash.version_2, flash.version_4)), strict=True):
             assert (new - exact).norm() <= 2 * (old - exact).norm() + 1e-3 * exact.norm() < 0.03 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "window"), [("version_2", None), ("version_2", 100), ("fastest", None), ("fastest", 100), ("wide", None)]
+)
+def test_further_attention_with_sinks_or_wide_heads_is_close_to_fp32(kernel, window):
+    from slurm_rl.trainer import flash
+
+    def plain():
+        outputs, (k, v) = [], (one.float().repeat_interleave(8, 1).split(keys) for one in kv.chunk(2, dim=1))
+        for q_QHD, k_KHD, v_KHD in zip(q.float().split(queries), k, v, strict=True):
+            scores, shared = torch.einsum("qhd,khd->hqk", q_QHD, k_KHD) * scale, len(k_KHD) - len(q_QHD)
+            seen = torch.ones_like(scores[0], dtype=torch.bool).tril(shared).triu(shared + 1 - (window or 10_000))
+            sink = (sinks.float() - 1e4 * wide)[:, None, None].expand(-1, len(q_QHD), 1)
+            weights = torch.cat([scores.where(seen, -torch.inf), sink], dim=2).softmax(-1)[..., :-1]
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, v_KHD))
+        return torch.cat(outputs)
+
+    def ours():
+        k, v = kv.chunk(2, dim=1)
+        if wide:
+            apart = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
+            return torch.cat([flash.wide_heads(*one, scale) for one in apart])
+        chosen = flash.fastest(size, 8, bool(window), True) if kernel == "fastest" else flash.version_2
+        print(chosen.__name__)
+        starts = (torch.tensor([0, *one], device="cuda").cumsum(0).int() for one in (queries, keys))
+        return chosen(q, k, v, (*starts, max(queries), max(keys)), scale, window, sinks)
+
+    torch.manual_seed(0)
+    queries, keys, wide = [700, 1, 64, 129, 5, 1500], [700, 128, 191, 256, 5, 1627], kernel == "wide"
+    size, scale = (512, 0.04) if wide else (64, 0.11)
+    shapes = (sum(queries), 16, size), (sum(keys), 4, size)
+    q, kv = (torch.randn(one, device="cuda", dtype=torch.bfloat16, requires_grad=True) for one in shapes)
+    sinks, grad = torch.linspace(-1, 6, 16, device="cuda").bfloat16().requires_grad_(), torch.randn_like(q).float()
+    exact, found = (
+        [one, *torch.autograd.grad(one, [q, kv, sinks][: 3 - wide], grad)] for one in (plain(), ours().float())
+    )
+    for theirs, one in zip(exact, found, strict=True):
+        assert (one.float() - theirs).norm() < 0.02 * theirs.float().norm()
 
 
 @on_hopper
