@@ -8,6 +8,7 @@ from slurm_rl.config import load_config
 from slurm_rl.config.arguments import config_arguments
 from slurm_rl.control import launch, on_nodes
 from slurm_rl.control.stages import earlier_run
+from slurm_rl.preflight.engines import patch_notes
 from slurm_rl.slurm import sbatch
 
 
@@ -24,7 +25,7 @@ def main(argv: Sequence[str]) -> None:
         problems.attempt(sbatch.rehearse, config)
     after = earlier_run(arguments.after, config.run_dir)
     found = preflight.examine(config, problems, fetch=not arguments.offline, after=after)
-    lines = preflight.notes(config, found)
+    lines = preflight.notes(config, found) + patch_notes(config)
     for name, code in found.rewards.items():
         if "example" in code:
             lines.append(f"A trial call of the reward: {name.rpartition(':')[2]}({code['example']})")

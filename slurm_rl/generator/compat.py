@@ -1,4 +1,4 @@
-"""All that adapts vLLM to a device or a release. Written against 0.26 on a GPU and 0.32 on a CPU."""
+"""All that adapts vLLM to a device or a release. install/patches.py says which releases get which patch."""
 
 import ctypes
 import importlib
@@ -18,35 +18,40 @@ import vllm
 from torch import Tensor
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.openai import api_server
 from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.flashinfer import has_flashinfer
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine.core import EngineCore, EngineCoreProc
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.serial_utils import MsgpackEncoder
 
 from slurm_rl.generator.scheduler import FastDecodeScheduler
+from slurm_rl.install import inquiry, patches
 from slurm_rl.models.spec import ModelSpec
 
 DEVICE = "cpu" if current_platform.is_cpu() else "cuda"
 _HIDDEN = "SLURM_RL_HIDES_FLASHINFER"
 
-run_server_worker = api_server.run_server_worker
-# The module moved after 0.26, which still imports its functions into api_server.
-cli_args = (
-    api_server
-    if hasattr(api_server, "make_arg_parser")
-    else importlib.import_module("vllm.entrypoints.launchers.cli_args")
-)
+cli_args = inquiry.vllm_cli()
+run_server_worker = inquiry.vllm_entry_point("launchers.api_server.entry", "openai.api_server").run_server_worker
+
+
+def applies(patch: patches.Patch) -> bool:
+    return patch.suits(vllm.__version__, gpu=DEVICE == "cuda")
+
+
+def describe_patches() -> list[str]:
+    """For the replica's log."""
+    applied = ", ".join(patch.name for patch in patches.PATCHES if applies(patch)) or "none that depends on the release"
+    return [f"vLLM {vllm.__version__}; patches: {applied}", *patches.turned_off(vllm.__version__, gpu=DEVICE == "cuda")]
 
 
 def default_options(parser: Any, spec: ModelSpec | None, *, colocated: bool, fp8: bool) -> dict[str, Any]:
     """What the device needs, and the kernels that were tested. The config's `generator.vllm` may override them."""
     options: dict[str, Any] = {}
-    if "--enable-scale-out" in parser._option_string_actions:  # 0.32 serves token ids only with it; 0.26 lacks it
+    if "--enable-scale-out" in parser._option_string_actions:  # from 0.30 on, it serves token ids only with it
         options["enable_scale_out"] = True
     if DEVICE == "cpu":
         # Compiling costs minutes, and the default cache is most of the machine's memory.
@@ -96,7 +101,7 @@ def skip_needless_warm_up() -> None:
 
     0.26 compiles router kernels for four other models' shapes at every start. A router compiles its own anyway.
     """
-    if DEVICE == "cuda" and vllm.__version__.startswith("0.26."):
+    if applies(patches.SHORT_WARM_UP):
         warm_up: Any = importlib.import_module("vllm.model_executor.warmup.kernel_warmup")
         warm_up._warmup_ll_bf16_router_gemm = lambda: None
 
@@ -129,11 +134,11 @@ def _cuda_has_started() -> bool:
 def meet_through_files() -> None:
     """Has a replica's workers find each other through files.
 
-    0.26 has a replica's workers meet on a port that it probes first and then opens on every interface.
+    Up to 0.27 they meet on a port that vLLM probes first and then opens on every interface.
 
     Later releases use a file. This has to run in the engine's process, which imports the server module again.
     """
-    for name in ("uniproc_executor", "multiproc_executor"):
+    for name in ("uniproc_executor", "multiproc_executor") if applies(patches.FILE_MEETING) else ():
         executor: Any = importlib.import_module(f"vllm.v1.executor.{name}")
         executor.get_distributed_init_method = lambda *_: f"file://{tempfile.gettempdir()}/{uuid.uuid4().hex}"
 
@@ -145,7 +150,7 @@ def never_reuse_output_buffers() -> None:
 
     A first frame of more than 64 KB, as when many replies end at once, may then still be waiting, and is overwritten.
     """
-    if not hasattr(EngineCoreProc, "_send_msg_tracking_payload"):  # by which later releases wait for the first
+    if applies(patches.OWN_BUFFERS):  # later releases wait for the first
         encoder: Any = MsgpackEncoder
         encoder.encode_into = lambda self, outputs, _buffer: self.encode(outputs)
 
@@ -158,7 +163,8 @@ def hold_tokens_until_the_end() -> None:
         start(scheduler, *arguments, **named)
         FastDecodeScheduler(scheduler)
 
-    Scheduler.__init__ = start_with_fast_decode
+    if applies(patches.FAST_DECODE):
+        Scheduler.__init__ = start_with_fast_decode
 
 
 def install_decode_graphs() -> None:
@@ -176,7 +182,7 @@ def install_decode_graphs() -> None:
                 with mock.patch("vllm.utils.jit_monitor._handle_jit_event"):  # it takes the warm-up to be over
                     DecodeGraphs(driver.worker.model_runner)
 
-    if DEVICE == "cuda" and vllm.__version__.startswith("0.26."):
+    if applies(patches.DECODE_GRAPHS):
         EngineCore.__init__ = start_with_graphs
 
 

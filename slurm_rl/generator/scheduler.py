@@ -2,7 +2,7 @@
 
 Its Python takes about 40 µs for each token, so with hundreds of requests the GPU waits for it. Yet for most tokens
 there is nothing to decide: the request has room in its last block, and the token does not end it. These have to be
-installed in the engine's process. Written against 0.26 and 0.32.
+installed in the engine's process. install/patches.py has the releases that it suits.
 """
 
 import copy
@@ -31,23 +31,22 @@ class _Decoding:
     experts: list[np.ndarray] = field(default_factory=list)
     events: list[Any] = field(default_factory=list)  # preemptions, which the server counts
 
-    def add(self, output: Any) -> None:
+    def add(self, output: Any, logprobs: Any) -> None:
         self.tokens += output.new_token_ids
         self.events += output.events or []
-        if output.new_logprobs:
-            self.logprobs += output.new_logprobs.logprobs[:, 0].tolist()
-            self.ranks += output.new_logprobs.sampled_token_ranks.tolist()
+        if logprobs:
+            self.logprobs += logprobs.logprobs[:, 0].tolist()
+            self.ranks += logprobs.sampled_token_ranks.tolist()
         if output.routed_experts is not None:
             self.experts.append(output.routed_experts)
 
-    def put_into(self, output: Any) -> Any:
+    def put_into(self, output: Any) -> tuple[Any, Any]:
+        """Returns the output and its log-probs."""
         output.new_token_ids, output.events = self.tokens, self.events or None
-        if self.logprobs:
-            columns = np.array(self.tokens)[:, None], np.array(self.logprobs, np.float32)[:, None]
-            output.new_logprobs = LogprobsLists(*columns, np.array(self.ranks))
         if self.experts:
             output.routed_experts = np.concatenate(self.experts)
-        return output
+        columns = np.array(self.tokens)[:, None], np.array(self.logprobs, np.float32)[:, None]
+        return output, LogprobsLists(*columns, np.array(self.ranks)) if self.logprobs else None
 
 
 class FastDecodeScheduler:
@@ -56,11 +55,13 @@ class FastDecodeScheduler:
         self._scheduler, self._update, self._schedule = scheduler, scheduler.update_from_output, scheduler.schedule
         scheduler.update_from_output, scheduler.schedule = self.update_from_output, self.schedule
         self._ahead = int(bool(config.scheduler_config.async_scheduling))  # steps scheduled before their input exists
+        self._counts_steps = self._ahead and hasattr(scheduler, "_min_in_flight_output_tokens")  # from 0.35 on
         self._plain = not (  # each of these has more to do for a token
             scheduler.use_pp
             or scheduler.has_mamba_layers
             or scheduler.connector
             or config.speculative_config
+            or getattr(scheduler, "prefill_hold", None)
             or getattr(config, "aux_output_config", config.model_config).enable_return_routed_experts
             or len(scheduler.kv_cache_config.kv_cache_groups) != 1
         )
@@ -96,7 +97,8 @@ class FastDecodeScheduler:
             step.num_scheduled_tokens = self._take_middle_tokens(step.num_scheduled_tokens, output)
         by_client = self._update(step, output)
         for outputs in by_client.values():
-            outputs.outputs = [due for one in outputs.outputs if (due := self._hold(one))]
+            found = zip(outputs.outputs, logprobs_of(outputs), strict=True)
+            _replace(outputs, [due for one, logprobs in found if (due := self._hold(one, logprobs))])
         for request_id in step.finished_req_ids:  # some were aborted
             self._decoding.pop(request_id, None)
         return by_client
@@ -120,12 +122,14 @@ class FastDecodeScheduler:
         cached.num_output_tokens += [one.num_computed_tokens + 1 - one.num_prompt_tokens for one in requests]
         step.num_scheduled_tokens |= dict.fromkeys(ids, 1)
         step.total_num_scheduled_tokens += len(ids)
-        if not self._scheduler.use_v2_model_runner:
+        if not getattr(self._scheduler, "use_v2_model_runner", True):  # from 0.34 on, there is no other
             self._scheduler.prev_step_scheduled_req_ids.update(ids)
         for request in requests:
             request.num_computed_tokens += 1
             request.num_in_flight_tokens += 1
             request.num_output_placeholders += self._ahead
+            if self._counts_steps:
+                request.num_output_placeholder_steps += 1
 
     def _take_middle_tokens(self, scheduled: dict[str, int], output: Any) -> dict[str, int]:
         """Records the tokens in the middle of replies, and returns what is left for vLLM."""
@@ -139,21 +143,48 @@ class FastDecodeScheduler:
                     request.append_output_token_ids(token)
                     request.num_in_flight_tokens -= left.pop(request_id)
                     request.num_output_placeholders -= self._ahead
+                    if self._counts_steps:
+                        request.num_output_placeholder_steps -= 1
                     decoding.tokens.append(token)
                     decoding.logprobs.append(logprob)
                     decoding.ranks.append(rank)
         return left
 
-    def _hold(self, output: Any) -> Any:
+    def _hold(self, output: Any, logprobs: Any) -> tuple[Any, Any] | None:
         """Returns what has to be sent now. The first token is, for the server's statistics."""
         if decoding := self._decoding.get(output.request_id):
-            decoding.add(output)
+            decoding.add(output, logprobs)
             return None if output.finish_reason is None else self._decoding.pop(output.request_id).put_into(output)
         if output.request_id.startswith(WHOLE_REPLY) and output.finish_reason is None:
             request = self._scheduler.requests[output.request_id]
             end = min(request.num_prompt_tokens + request.max_tokens, self._scheduler.max_model_len)
             self._decoding[output.request_id] = _Decoding(request, end, request.sampling_params.all_stop_token_ids)
-        return output
+        return output, logprobs
+
+
+def logprobs_of(outputs: Any) -> list[Any]:
+    """Those of each of a step's outputs. From 0.36 on, they travel together."""
+    if not hasattr(outputs, "packed_logprobs"):
+        return [one.new_logprobs for one in outputs.outputs]
+    return [outputs.packed_logprobs and outputs.packed_logprobs.slice_request(at) for at in range(len(outputs.outputs))]
+
+
+def _replace(outputs: Any, due: list[tuple[Any, Any]]) -> None:
+    """Leaves only these outputs, with these log-probs."""
+    outputs.outputs, found = [output for output, _ in due], [logprobs for _, logprobs in due if logprobs]
+    if not hasattr(outputs, "packed_logprobs"):
+        for output, logprobs in due:
+            output.new_logprobs = logprobs
+    elif found:
+        width = max(one.logprobs.shape[1] for one in found)  # a request reads only the columns that it asked for
+        ids, values = (
+            np.concatenate([np.broadcast_to(one[field], (len(one.logprobs), width)) for one in found])
+            for field in (0, 1)
+        )
+        starts = np.cumsum([0, *(len(logprobs.logprobs) if logprobs else 0 for _, logprobs in due[:-1])]).tolist()
+        outputs.packed_logprobs = LogprobsLists(ids, values, np.concatenate([one[2] for one in found]), starts)
+    else:
+        outputs.packed_logprobs = None
 
 
 def _owed(request: Any) -> int:

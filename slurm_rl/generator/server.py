@@ -4,6 +4,7 @@ On each further node of a replica, only vLLM's workers run.
 """
 
 import asyncio
+import logging
 import socket
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from slurm_rl.rundir.trainer_commands import stage_names
 from slurm_rl.runtime.program import Program, run_program
 from slurm_rl.weights.store import host_store
 
+log = logging.getLogger("slurm_rl.generator")
+
 compat.hide_flashinfer()
 compat.skip_needless_warm_up()
 compat.meet_through_files()
@@ -30,6 +33,8 @@ if not HOSTED:  # these were tested on the trainer's families
 
 def main(program: Program) -> None:
     config, placement = program.config, place(program.config)
+    for line in compat.describe_patches():
+        log.info(line)
     listener = _prepare(program, program.inputs.model, config.generator.vllm, placement.gpus_per_replica)
     arguments = vllm_arguments(program, listener.getsockname()[1])
     if placement.colocated:  # vLLM sizes its cache by the free memory, so the trainer has to be out of the way

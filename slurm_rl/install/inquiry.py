@@ -58,11 +58,19 @@ def _vllm_parser() -> typing.Any:
     platforms: typing.Any = importlib.import_module("vllm.platforms")
     if platforms.current_platform.is_unspecified():  # on a login node; its parser needs some device
         platforms.current_platform = importlib.import_module("vllm.platforms.cpu").CpuPlatform()
-    server = importlib.import_module("vllm.entrypoints.openai.api_server")
-    cli = (
-        server if hasattr(server, "make_arg_parser") else importlib.import_module("vllm.entrypoints.launchers.cli_args")
-    )
-    return cli.make_arg_parser(importlib.import_module("vllm.utils.argparse_utils").FlexibleArgumentParser())
+    return vllm_cli().make_arg_parser(importlib.import_module("vllm.utils.argparse_utils").FlexibleArgumentParser())
+
+
+def vllm_cli() -> typing.Any:
+    """The module with vLLM's command line, which moved in 0.29 and again in 0.33."""
+    return vllm_entry_point("common.cli_args", "launchers.cli_args", "openai.cli_args")
+
+
+def vllm_entry_point(*names: str) -> typing.Any:
+    """The first of these modules that this release has."""
+    root = Path(*importlib.import_module("vllm.entrypoints").__path__)
+    name = next((name for name in names if (root / f"{name.replace('.', '/')}.py").exists()), names[0])
+    return importlib.import_module(f"vllm.entrypoints.{name}")
 
 
 def _vllm_options() -> list[str]:

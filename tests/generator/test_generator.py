@@ -25,9 +25,19 @@ if compat.DEVICE == "cpu":
         latent = SimpleNamespace(use_sparse=False, use_mla=True)
         print(*(compat.current_platform.get_attn_backend_cls(one, latent).split(".")[-2] for one in (None, asked)))
 
-if hasattr(compat.EngineCoreProc, "_send_msg_tracking_payload"):
-    del compat.EngineCoreProc._send_msg_tracking_payload
-compat.never_reuse_output_buffers()
+from vllm.v1.engine.core import EngineCore, EngineCoreProc
+from vllm.v1.executor import uniproc_executor
+from slurm_rl.install import patches
+assert compat.applies(patches.OWN_BUFFERS) != hasattr(EngineCoreProc, "_send_msg_tracking_payload")
+assert compat.applies(patches.FILE_MEETING) != hasattr(uniproc_executor, "get_file_store_init_method")
+unpatched = compat.Scheduler.__init__, EngineCore.__init__, compat.MsgpackEncoder.encode_into
+with mock.patch.object(compat.vllm, "__version__", "0.99.0"):
+    compat.hold_tokens_until_the_end(), compat.install_decode_graphs(), compat.never_reuse_output_buffers()
+    print(*compat.describe_patches())
+assert unpatched == (compat.Scheduler.__init__, EngineCore.__init__, compat.MsgpackEncoder.encode_into)
+
+with mock.patch.object(compat.vllm, "__version__", "0.26.0"):
+    compat.never_reuse_output_buffers()
 encoder, buffer = compat.MsgpackEncoder(), bytearray()
 (waiting,) = encoder.encode_into(list(range(50_000)), buffer)
 before = bytes(waiting)
@@ -50,3 +60,7 @@ def test_a_cpu_with_amx_gets_the_latent_attention_that_takes_fp32(found):
 
 def test_an_output_that_waits_to_be_sent_is_not_overwritten_by_the_next(found):
     assert found.split()[-1] == "True"
+
+
+def test_a_release_that_no_patch_suits_gets_none_and_says_so(found):
+    assert "With vLLM 0.99.0, the scheduler's fast path is off" in found

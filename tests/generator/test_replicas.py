@@ -40,6 +40,10 @@ def test_replicas_that_start_together_get_their_own_ports_on_loopback(rig):
     assert {one.ip for one in addresses} == {"127.0.0.1"}
 
 
+def test_the_log_says_which_patches_this_release_has(rig):
+    assert re.search(r"vLLM 0\.\d+\S*; patches: the scheduler's fast path", rig.run.log(NAMES[0]).read_text())
+
+
 def test_each_replica_has_its_own_compile_caches(rig):
     envs = [next(iter(processes(rig.run.path, name).values())) for name in NAMES]
     caches = {env[key] for env in envs for key in ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}

@@ -2,6 +2,7 @@
 wrong block or position changes the reply."""
 
 import collections
+import inspect
 import os
 import random
 import zlib
@@ -24,11 +25,12 @@ from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from slurm_rl.generator.scheduler import WHOLE_REPLY, FastDecodeScheduler
+from slurm_rl.generator.scheduler import WHOLE_REPLY, FastDecodeScheduler, logprobs_of
 
 pytestmark = pytest.mark.engines
 
 BLOCK, CONTEXT, STOP = 8, 96, 1
+STATS = "log_stats" if "log_stats" in inspect.signature(Scheduler).parameters else "collect_stats"
 
 
 def following(tokens):
@@ -48,7 +50,7 @@ class Runner:
             self.tokens[new.req_id] = list(new.prefill_token_ids or new.prompt_token_ids)
         columns = cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, cached.num_output_tokens
         for name, blocks, start, generated in zip(*columns, strict=True):
-            resumed, starts[name] = name in cached.resumed_req_ids, start
+            resumed, starts[name] = name in getattr(cached, "resumed_req_ids", ()), start
             assert resumed or start == self.computed[name]
             assert generated == len(self.tokens[name]) - requests[name].num_prompt_tokens
             self.blocks[name] = ([] if resumed else self.blocks[name]) + list(blocks[0] if blocks else [])
@@ -93,8 +95,10 @@ def play(config, seed, blocks, ahead, *, fast_decode=True, interrupted=False, dr
     config.cache_config.block_size, config.cache_config.num_gpu_blocks = BLOCK, blocks
     spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
     cache, kind = KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], spec)]), AsyncScheduler if ahead else Scheduler
-    scheduler = kind(config, cache, StructuredOutputManager(config), block_size=BLOCK, log_stats=True)
-    scheduler.use_v2_model_runner, counts = bool(seed % 2), collections.Counter()
+    scheduler = kind(config, cache, StructuredOutputManager(config), block_size=BLOCK, **{STATS: True})
+    counts = collections.Counter()
+    if hasattr(scheduler, "use_v2_model_runner"):
+        scheduler.use_v2_model_runner = bool(seed % 2)
     allocate, update = scheduler.kv_cache_manager.allocate_slots, scheduler._update_request_with_output
     scheduler.kv_cache_manager.allocate_slots = lambda *a, **k: counts.update(["allocated"]) or allocate(*a, **k)
     scheduler._update_request_with_output = lambda *a, **k: counts.update(["updated"]) or update(*a, **k)
@@ -109,21 +113,26 @@ def play(config, seed, blocks, ahead, *, fast_decode=True, interrupted=False, dr
     if feature == "experts":
         scheduler.update_from_output = update_with_experts
     replay = getattr(config, "aux_output_config", config.model_config), "enable_return_routed_experts"
-    with mock.patch.object(*replay if feature == "experts" else (scheduler, feature or "log_stats"), True):
+    with mock.patch.object(*replay if feature == "experts" else (scheduler, feature or STATS), True):
         fast = fast_decode and FastDecodeScheduler(scheduler)
     rng, runner, queue, steps = random.Random(seed), Runner(), collections.deque(), []
     requests, aborted, outputs = {}, set(), collections.defaultdict(list)
+    all_logprobs = collections.defaultdict(list)
 
     def turn():
         if scheduler.has_requests():
             queue.append((step := scheduler.schedule(), runner.run(step, requests)))
-            steps.append((step.num_scheduled_tokens, step.scheduled_cached_reqs.all_token_ids.keys()))
+            in_flight = [getattr(one, "num_output_placeholder_steps", None) for one in scheduler.running]
+            steps.append(
+                (step.num_scheduled_tokens, in_flight, getattr(step.scheduled_cached_reqs, "all_token_ids", {}).keys())
+            )
             assert scheduler.pause_state == PauseState.UNPAUSED or not step.num_scheduled_tokens
             if len(queue) <= ahead:
                 return
         for by_client in scheduler.update_from_output(*queue.popleft()).values() if queue else []:
-            for one in by_client.outputs:
+            for one, own in zip(by_client.outputs, logprobs_of(by_client), strict=True):
                 outputs[one.request_id].append(one)
+                all_logprobs[one.request_id].append(own)
         for one in scheduler.running:
             assert one.num_in_flight_tokens == sum(
                 step.num_scheduled_tokens.get(one.request_id, 0) for step, _ in queue
@@ -160,7 +169,7 @@ def play(config, seed, blocks, ahead, *, fast_decode=True, interrupted=False, dr
         while len(expected) < most and expected[-1:] != [STOP]:
             expected.append(following(request.prompt_token_ids + expected))
         assert [token for one in outputs[name] for token in one.new_token_ids] == expected
-        columns = zip(*(one.new_logprobs[:3] for one in outputs[name]), strict=True)
+        columns = zip(*(one[:3] for one in all_logprobs[name]), strict=True)
         ids, logprobs, ranks = (np.concatenate([one.reshape(len(one), -1)[:, 0] for one in own]) for own in columns)
         assert ids.tolist() == (-4 * logprobs).tolist() == (ranks - 1).tolist() == expected
         assert str(outputs[name][-1].finish_reason) == ("stop" if expected[-1] == STOP else "length")

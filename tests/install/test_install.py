@@ -74,10 +74,10 @@ def test_the_releases_that_ran_on_the_gpu_are_accepted_with_any_suffix():
     ("name", "release"),
     [
         ("vllm", "0.24.0"),
-        ("vllm", "0.36.0"),
+        ("vllm", "0.37.0"),
         ("megatron-core", "0.22.0"),
         ("torch", "2.9.1"),
-        ("transformers", "5.27.1"),
+        ("transformers", "5.28.0"),
     ],
 )
 def test_an_untested_release_is_refused_before_the_queue(config, run, tmp_path, capsys, name, release):
@@ -87,6 +87,14 @@ def test_an_untested_release_is_refused_before_the_queue(config, run, tmp_path, 
         assert main(["launch", str(config), where]) == 1 and not run.exists()
         assert f"has {name} {release} (tested: {engines.TESTED[name][0]}" in capsys.readouterr().err
         check_engines(load_config(config, [where, f"launcher.env.{engines.UNTESTED}=1"]))
+
+
+@pytest.mark.parametrize(("release", "off"), [("0.26.0", 0), ("0.36.0", 2), ("0.37.0", 3)])
+def test_check_says_which_patches_a_release_goes_without(config, capsys, monkeypatch, release, off):
+    monkeypatch.setattr(inquiry, "versions", lambda *_: {"versions": {"vllm": release}, "missing": []})
+    assert main(["check", str(config), f"launcher.env.{engines.UNTESTED}=1", "env.check=false"]) == 0
+    said = capsys.readouterr().out
+    assert said.count(f"With vLLM {release}, ") == off and ("CUDA graphs is off" in said) == bool(off)
 
 
 def test_a_python_without_the_engines_is_refused_unless_the_setup_may_bring_them(config, tmp_path):
