@@ -15,12 +15,12 @@ from vllm.config import CacheConfig, ModelConfig, SchedulerConfig, VllmConfig
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as caches
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -84,17 +84,24 @@ def settings(models):
             scheduler_config=SchedulerConfig(CONTEXT, False, max_num_seqs=16, max_num_batched_tokens=48),
             cache_config=CacheConfig(enable_prefix_caching=True),
         )
-    register_all_kvcache_specs(config)
+    getattr(managers, "register_all_kvcache_specs", id)(config)
     init_none_hash(sha256)
     return config
+
+
+def full_attention():
+    """One layer's group of caches, whose classes changed in 0.35."""
+    sizes = dict(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    if hasattr(caches, "KVCacheGroupSpec"):
+        return caches.KVCacheGroupSpec(["layer"], caches.FullAttentionSpec(**sizes))
+    return caches.KVCacheGroup({"layer": caches.AttentionSpec(**sizes)}, managers.FullAttentionManager.config(), BLOCK)
 
 
 def play(config, seed, blocks, ahead, *, fast_decode=True, interrupted=False, drained=True, feature=None):
     """Requests come, some are aborted, and the engine's loop turns as vLLM's does."""
     config.scheduler_config.async_scheduling = ahead
     config.cache_config.block_size, config.cache_config.num_gpu_blocks = BLOCK, blocks
-    spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    cache, kind = KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], spec)]), AsyncScheduler if ahead else Scheduler
+    cache, kind = caches.KVCacheConfig(blocks, [], [full_attention()]), AsyncScheduler if ahead else Scheduler
     scheduler = kind(config, cache, StructuredOutputManager(config), block_size=BLOCK, **{STATS: True})
     counts = collections.Counter()
     if hasattr(scheduler, "use_v2_model_runner"):
