@@ -19,6 +19,7 @@ class Pair:
     scale: float
     key: str | None = None  # of its module in PEFT's file, if it starts from one
     expert: int | None = None  # its index there, if that module holds all experts
+    interleaved: bool = False  # there, the rows of gate and up take turns
 
 
 @dataclass(frozen=True)

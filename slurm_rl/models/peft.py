@@ -47,7 +47,7 @@ def adapters_of(spec: ModelSpec, lora: Lora) -> dict[str, Adapter]:
 
 def fused_name(weight: Weight) -> tuple[str, str]:
     """The module and the parameter in which transformers holds this matrix of all of a layer's experts."""
-    module = weight_id(weight).partition(".experts.")[0] + ".experts"
+    module = weight_id(weight).partition(".experts.")[0].replace("block_sparse_moe", "mlp") + ".experts"
     return module, "down_proj" if "fc2" in weight.name else "gate_up_proj" if len(weight.parts) > 1 else "up_proj"
 
 
@@ -107,9 +107,12 @@ class PeftAdapter:
             elif in_decoder and fused and (held := experts.get(int(fused[1]))):
                 if not (alike := [weight for weight in held if weight.shape == (b[0], a[1])]):
                     raise self._other_shape(name, (b[0], a[1]), held[0].shape)
-                rank = a[0] // len(alike)
+                if len(alike) > spec.experts:  # up and down are square
+                    is_down = self._wraps_down(key, name)
+                    alike = [weight for weight in alike if (fused_name(weight)[1] == "down_proj") == is_down]
+                rank, turns = a[0] // len(alike), spec.fused_experts == "interleaved"
                 scale = self._scale(f"{name}.{fused_name(alike[0])[1]}", a[0] / len(alike))
-                found += [Pair(tuple(weight.parts), rank, scale, key, weight.expert) for weight in alike]
+                found += [Pair(tuple(weight.parts), rank, scale, key, weight.expert, turns) for weight in alike]
             elif in_decoder or not self._is_zero(f"{key}.lora_B.weight"):  # training on text leaves a tower's at zero
                 raise self.refusal(
                     f"adapts {name}, which is no matrix of attention or an MLP in this model; "
@@ -150,6 +153,11 @@ class PeftAdapter:
             if not (len(a) == len(b) >= 2 and a[0] == b[1]):
                 raise self.refusal(f"the A and B of {key} do not fit together ({a} and {b}); save it again")
             yield key, a, b
+
+    def _wraps_down(self, key: str, name: str) -> bool:
+        """PEFT wraps the experts once for each parameter that it adapts, and the down projection's is outermost."""
+        targets = self.settings.get("target_parameters") or []
+        return not key.endswith(".base_layer") and any(f".{name}.down_proj".endswith(f".{one}") for one in targets)
 
     def _scale(self, name: str, rank: float) -> float:
         def setting(key: str, otherwise: str) -> float:

@@ -56,9 +56,9 @@ def _stored_halves(file: safe_open, adapter: Adapter) -> tuple[Tensor, Tensor]:
         # Of all experts in one module, A has each expert's rows together. In B, the experts' columns take turns.
         index, experts = pair.expert or 0, stored_a.get_shape()[0] // pair.rank
         a[span] = stored_a[index * pair.rank : (index + 1) * pair.rank]
-        rows = stored_b[:][:, index::experts].split([weight.parts[name][0] for name in pair.parts])
-        for name, own in zip(pair.parts, rows, strict=True):
-            blocks[name][:, span] = own
+        b, count = stored_b[:][:, index::experts], len(pair.parts)
+        for number, name in enumerate(pair.parts):
+            blocks[name][:, span] = b[number::count] if pair.interleaved else b.chunk(count)[number]
     return a, _stacked(weight, blocks)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -44,7 +45,7 @@ def export_adapter(
     base = config.model.name if on_hub else str(model.absolute())
     reader, keys = CheckpointReader(checkpoint), Keys(spec)
     trained = [(one, *reader.halves(keys, one)) for one in adapters_of(spec, lora).values() if one.pairs]
-    linear, fused = list(_linear_modules(trained)), list(_fused_modules(trained, spec.experts))
+    linear, fused = list(_linear_modules(trained)), list(_fused_modules(trained, spec))
     tensors = {f"{one.key}.lora_A.weight": one.a for one in linear + fused}
     tensors |= {f"{one.key}.lora_B.weight": one.b for one in linear + fused}
     tensors |= {SCORE_HEAD: reader.read(keys.of(spec.weights[-1]))} if spec.scores else {}
@@ -73,13 +74,13 @@ def _linear_modules(trained: list[tuple[Adapter, Tensor, Tensor]]) -> Iterator[_
                 yield _Module(name, name, pair.rank, pair.scale, a[span], rows[part][:, span])
 
 
-def _fused_modules(trained: list[tuple[Adapter, Tensor, Tensor]], experts: int) -> Iterator[_Module]:
+def _fused_modules(trained: list[tuple[Adapter, Tensor, Tensor]], spec: ModelSpec) -> Iterator[_Module]:
     """transformers holds a matrix of all experts in one parameter, whose adapter has one rank and one scale."""
     by_parameter = defaultdict[tuple[str, str], list[tuple[Adapter, Tensor, Tensor]]](list)
     for one in (one for one in trained if one[0].weight.expert is not None):
         by_parameter[fused_name(one[0].weight)].append(one)
     for (module, parameter), held in by_parameter.items():
-        first = held[0][0]
+        first, experts, axis = held[0][0], spec.experts, int(spec.fused_experts == "interleaved")
         rank, scale = max(adapter.spans[-1][1].stop for adapter, _, _ in held), first.pairs[0].scale
         a_ERI, b_ORE = (
             torch.zeros(experts, rank, first.weight.shape[1]),
@@ -88,7 +89,7 @@ def _fused_modules(trained: list[tuple[Adapter, Tensor, Tensor]], experts: int) 
         for adapter, a, b in held:
             rows = unstack(adapter.halves[1], b * (gain(adapter) / scale))
             a_ERI[adapter.weight.expert] = a[:rank]
-            b_ORE[..., adapter.weight.expert] = torch.cat(list(rows.values()))[:, :rank]
+            b_ORE[..., adapter.weight.expert] = torch.stack(list(rows.values()), axis).flatten(0, 1)[:, :rank]
         # PEFT wraps the module once for each parameter, and the last is outermost.
         inner = parameter != "down_proj" and (module, "down_proj") in by_parameter
         key, target = module + ".base_layer" * inner, f"{module}.{parameter}"
@@ -115,7 +116,7 @@ def _settings(base: str, spec: ModelSpec, linear: list[_Module], fused: list[_Mo
 
     def pattern(which: int) -> dict[str, float]:
         odd = {name: size[which] for name, size in sizes.items() if size[which] != usual[which]}
-        return {_pattern(name): value for name, value in odd.items()}
+        return {re.escape(from_layer(name)): value for name, value in odd.items()}
 
     settings = {
         "peft_type": "LORA",
@@ -133,12 +134,6 @@ def _settings(base: str, spec: ModelSpec, linear: list[_Module], fused: list[_Mo
     if any(word in weight_id(spec.weights[0]) for word in ("language_model", "text_model")):
         settings["exclude_modules"] = r".*(vision|visual|audio|connector|projector).*"  # whose layers have like names
     return settings
-
-
-def _pattern(name: str) -> str:
-    """Matches a module or the experts' parameter. transformers may rename the block that holds the experts."""
-    words = from_layer(name).split(".")
-    return r"\.".join([*words[:2], r"\w+", *words[3:]] if words[3:4] == ["experts"] else words)
 
 
 def _plain(number: float) -> float:

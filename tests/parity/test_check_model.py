@@ -11,6 +11,7 @@ import transformers
 
 import families
 import hub
+import pictures
 import published
 from jobs import ROOT, SUPPORT, command, light_python
 from slurm_rl.cli import main
@@ -18,7 +19,8 @@ from slurm_rl.models import FAMILIES
 
 pytestmark = pytest.mark.engines
 
-SHIPPED = [*families.SETTINGS, *getattr(families, "FURTHER", [])]
+SHIPPED = [*families.SETTINGS, *families.FURTHER]
+TOWERED = [name for name in pictures.FAMILIES if name not in SHIPPED]
 GRANITE = re.search(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.S)[1]
 CHANGED = """
 from dataclasses import replace
@@ -99,6 +101,8 @@ def verdicts(root):
 def found(tmp_path_factory):
     root = tmp_path_factory.mktemp("parity")
     tiny = {name: json.loads((families.save(root / name, name) / "config.json").read_text()) for name in SHIPPED}
+    for name in TOWERED:
+        pictures.save(root / name, name)
     for name, (family, change, _) in MISTAKES.items():
         case(root, name, tiny[family], CHANGED.replace("return {}", f"return {change}"))
     few = dict(num_hidden_layers=3)
@@ -118,9 +122,14 @@ def found(tmp_path_factory):
     return verdicts(root) | {"root": root}
 
 
-@pytest.mark.parametrize("name", [*SHIPPED, "own"])
+@pytest.mark.parametrize("name", [*SHIPPED, *TOWERED, "own"])
 def test_a_right_description_passes(found, name):
     assert found[name].startswith("The trainer, with "), found[name]
+
+
+def test_no_shipped_family_is_left_out(found):
+    tried = {json.loads((found["root"] / name / "config.json").read_text())["model_type"] for name in SHIPPED + TOWERED}
+    assert {FAMILIES[name] for name in tried} == set(FAMILIES.values())
 
 
 @pytest.mark.parametrize("name", MISTAKES)

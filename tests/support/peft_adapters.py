@@ -2,15 +2,19 @@
 
 import peft
 import torch
+import transformers
 
 import families
+import pictures
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 def base(family, folder):
-    return families.kind(family).from_pretrained(folder, experts_implementation="eager")
+    kind = transformers.AutoModelForImageTextToText if family in pictures.FAMILIES else families.kind(family)
+    known = {"model_type": "deepseek_v3"} if family == "kimi_k2" else {}  # or its experts would not be loaded
+    return kind.from_pretrained(folder, experts_implementation="eager", **known)
 
 
 def save(model, folder, seed=0, **settings):
