@@ -21,7 +21,7 @@ async def logprobs(engine: Any, tokens: list[int], count: int, top_k: int) -> st
     results = engine.generate(tokens_input([min(token, last) for token in tokens]), settings, uuid.uuid4().hex)
     flat, rows = [result async for result in results][-1].prompt_logprobs, np.empty((count, 1 + top_k), TEACHER)
     for name, values in ("id", flat.token_ids), ("logprob", flat.logprobs):
-        rows[name] = np.reshape(values, (len(tokens) - 1, 1 + top_k))[-count:]
+        rows[name] = np.reshape(values[:], (len(tokens) - 1, 1 + top_k))[-count:]
     return array_as_text(rows)
 
 

@@ -22,7 +22,7 @@ parser, spec = compat.cli_args.make_arg_parser(FlexibleArgumentParser()), load_s
 if compat.DEVICE == "cpu":
     asked = AttentionBackendEnum[compat.default_options(parser, spec, colocated=False, fp8=False)["attention_backend"]]
     with mock.patch.object(torch.cpu, "_is_amx_tile_supported", lambda: True):
-        latent = SimpleNamespace(use_sparse=False, use_mla=True)
+        latent = SimpleNamespace(use_sparse=False, use_mla=True, kv_cache_dtype=None)
         print(*(compat.current_platform.get_attn_backend_cls(one, latent).split(".")[-2] for one in (None, asked)))
 
 from vllm.v1.engine.core import EngineCore, EngineCoreProc

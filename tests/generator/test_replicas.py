@@ -133,20 +133,23 @@ def test_samples_differ_within_groups_between_replicas_and_steps_and_by_seed(rig
         return [tuple(one.samples[0].reply) for group in rig.groups(names, seed) for one in group]
 
     first = replies("abcd", 0)  # four groups at once go to the four replicas
-    assert len({*first, *replies("efgh", 0), *replies("abcd", 1)}) == 48
+    longer = [one for one in (*first, *replies("efgh", 0), *replies("abcd", 1)) if one != (tiny.EOS,)]
+    assert len(set(longer)) == len(longer) > 44  # two may well end at once
     assert replies("dcba", 0)[:4] == first[12:]  # the seed decides, and not the replica
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda tensors: tensors | {"model.mystery": [1]}, "offers model.mystery, which the replica's model"),
-        (lambda tensors: dict(list(tensors.items())[1:]), "never sends model.embed_tokens.weight"),
-    ],
-)
-def test_an_unknown_or_a_missing_tensor_fails_by_name(rig, change, message):
+def test_an_unknown_or_a_missing_tensor_fails_by_name(rig):
+    """Both at once, since the first failure ends all replicas."""
     first, *rest = rig.offer["buckets"]
-    offer = rig.offer | {"buckets": [first | {"tensors": change(first["tensors"])}, *rest]}
-    with pytest.raises(PeerLost):
-        rig.wait(rig.replicas[3].connect([offer], 4, 5))
-    assert any(one.program == "generator-3" and message in one.message for one in rig.attempt.failures())
+    wrong = {
+        "offers model.mystery, which the replica's model": first["tensors"] | {"model.mystery": [1]},
+        "never sends model.embed_tokens.weight": dict(list(first["tensors"].items())[1:]),
+    }
+
+    async def connect(replica, tensors):
+        with pytest.raises(PeerLost):
+            await replica.connect([rig.offer | {"buckets": [first | {"tensors": tensors}, *rest]}], 4, 5)
+
+    rig.all(map(connect, rig.replicas, wrong.values()))
+    for name, message in zip(NAMES, wrong, strict=False):
+        assert any(one.program == name and message in one.message for one in rig.attempt.failures())

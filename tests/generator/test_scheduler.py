@@ -69,9 +69,9 @@ class Runner:
         tokens = np.array([sum(one) for one in sampled], int)
         ids = np.stack([tokens, tokens + 100], 1)  # some other request may have asked for the likeliest too
         logprobs = LogprobsLists(ids, -ids.astype(np.float32) / 4, tokens + 1)
-        return ModelRunnerOutput(
-            names, {name: at for at, name in enumerate(names)}, sampled, logprobs if names else None
-        )
+        places = {"req_id_to_index": {name: at for at, name in enumerate(names)}}
+        given = places if places.keys() <= ModelRunnerOutput.__dataclass_fields__.keys() else {}
+        return ModelRunnerOutput(names, sampled_token_ids=sampled, logprobs=logprobs if names else None, **given)
 
 
 @pytest.fixture(scope="module")
