@@ -106,8 +106,11 @@ def skip_needless_warm_up() -> None:
         warm_up._warmup_ll_bf16_router_gemm = lambda: None
 
 
-def prepare(architectures: list[str], *, alone: bool) -> None:
-    """Sets vLLM up in the server's process. `alone` says that the replica has one GPU."""
+def prepare(architectures: list[str], *, alone: bool, may_fork: bool = True) -> None:
+    """Sets vLLM up in the server's process. `alone` says that the replica has one GPU.
+
+    An engine hangs if it is forked after OpenMP has run, as it does in an image processor.
+    """
     os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # opens /collective_rpc and /reset_prefix_cache
     os.environ["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"] = "3600"  # the client closes idle connections, so none dies mid-request
     if DEVICE == "cpu":
@@ -116,12 +119,13 @@ def prepare(architectures: list[str], *, alone: bool) -> None:
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # even in eager mode it compiles parts of the sampler
         # Its CPU platform insists on spawning, for which the engine imports everything again. Nothing has computed yet.
         engine: Any = importlib.import_module("vllm.v1.engine.utils")
-        engine.get_mp_context = partial(multiprocessing.get_context, "fork")
+        engine.get_mp_context = partial(multiprocessing.get_context, "fork" if may_fork else "spawn")
     elif current_platform.is_device_capability(90):  # or FP8 is quantised again, to scales that only Blackwell needs
         os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")
     for name in set(architectures) & set(ModelRegistry.models):  # or it starts one more Python to inspect the class
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-    forks = DEVICE == "cuda" and alone and not _cuda_has_started()  # a forked engine need not import everything again
+    # A forked engine need not import everything again.
+    forks = DEVICE == "cuda" and alone and may_fork and not _cuda_has_started()
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork" if forks else "spawn")
 
 

@@ -64,7 +64,9 @@ def host(program: Program) -> None:
 def _prepare(program: Program, folder: str, options: dict[str, Any], gpus: int) -> socket.socket:
     if compat.DEVICE == "cuda":
         compat.avoid_flashinfer(options)
-    compat.prepare(read_json(Path(folder, "config.json")).get("architectures", []), alone=gpus == 1)
+    settings = read_json(Path(folder, "config.json"))
+    sees = "vision_config" in settings if HOSTED else program.config.data.images
+    compat.prepare(settings.get("architectures", []), alone=gpus == 1, may_fork=not sees)
     return socket.create_server((program.host, 0), backlog=4096)
 
 

@@ -28,6 +28,7 @@ TESTED = {
     "torch": ("2.11", "2.14"),
     "transformers": ("5.17", "5.27"),
 }
+RUN_ON_GPU = "0.26"  # the only release of vLLM
 UNTESTED = "SLURM_RL_UNTESTED_ENGINES"
 _DISTRIBUTIONS = {
     "trainer": ["megatron-core", "torch", "transformers"],

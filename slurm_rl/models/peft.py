@@ -135,7 +135,11 @@ class PeftAdapter:
             raise self.refusal(f"has init_lora_weights = {start!r}, so it is no plain LoRA on the base model; {_MERGE}")
         patterns = [get(key) or {} for key in ("rank_pattern", "alpha_pattern")]
         try:
-            numbers = [get("r"), get("lora_alpha"), *(one for pattern in patterns for one in pattern.values())]
+            numbers: list[Any] = [
+                get("r"),
+                get("lora_alpha"),
+                *(one for pattern in patterns for one in pattern.values()),
+            ]
             if not all(0 < number < math.inf for number in numbers) or not isinstance(get("r"), int):
                 raise ValueError("ranks and alphas must be above 0")
             for key in (key for pattern in patterns for key in pattern):

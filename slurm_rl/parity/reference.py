@@ -148,5 +148,5 @@ def _explained(source: Path) -> Iterator[None]:
     except Exception as error:  # of any architecture, at a size that its authors never tried
         raise InputError(
             f"{source / 'config.json'}: transformers cannot run a tiny copy of this model ({type(error).__name__}: "
-            f"{textwrap.shorten(str(error), 200)}); if its sizes are the cause, give a folder whose config.json has small ones"
+            f"{textwrap.shorten(str(error), 200)}); if its sizes are the cause, try a config.json with small ones"
         ) from None

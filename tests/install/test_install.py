@@ -95,6 +95,7 @@ def test_check_says_which_patches_a_release_goes_without(config, capsys, monkeyp
     assert main(["check", str(config), f"launcher.env.{engines.UNTESTED}=1", "env.check=false"]) == 0
     said = capsys.readouterr().out
     assert said.count(f"With vLLM {release}, ") == off and ("CUDA graphs is off" in said) == bool(off)
+    assert ("has run on a GPU only with vLLM 0.26" in said) == (release != "0.26.0")
 
 
 def test_a_python_without_the_engines_is_refused_unless_the_setup_may_bring_them(config, tmp_path):
