@@ -60,6 +60,20 @@ def fetch_model(name: str, *, config_only: bool = False, revision: str | None = 
         ) from None
 
 
+def fetch_files(name: str, files: list[str], key: str) -> Path:
+    """The folder that holds these files of a hub repository, as far as it has them."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        with _optional_locks():
+            return Path(snapshot_download(name, allow_patterns=files))
+    except Exception as error:
+        raise InputError(
+            f"{key} = {name}: is no folder here, and the Hugging Face hub did not supply it ({_gist(error)}); "
+            "check the name, run `hf auth login` for a private one, or give a local folder"
+        ) from None
+
+
 def _files_matching(name: str, commit: str, patterns: list[str]) -> list[str]:
     """The matching files from the listing that `snapshot_download` keeps.
 

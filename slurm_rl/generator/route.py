@@ -70,7 +70,7 @@ async def _generate(
     answer = {"tokens": list(output.token_ids), "finish_reason": output.finish_reason, "experts": None}
     if output.routed_experts is not None:
         answer["experts"] = array_as_text(output.routed_experts)
-    return answer | {"logprobs": output.logprobs.logprobs if output.logprobs else []}
+    return answer | {"logprobs": output.logprobs.logprobs[:] if output.logprobs else []}
 
 
 async def _generate_until(engine: Any, prompt: Any, sampling: dict[str, Any], stops: list[str]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from slurm_rl.models.spec import ModelSpec
 from slurm_rl.planner.host import check_host_memory, pinned_memory
 from slurm_rl.planner.memory import check_memory
 from slurm_rl.planner.sizes import Sizes, known_spec
-from slurm_rl.preflight import models
+from slurm_rl.preflight import adapters, models
 from slurm_rl.preflight.engines import check_options, check_role
 from slurm_rl.preflight.hosted import check_hosted
 from slurm_rl.preflight.images import with_images
@@ -82,7 +82,8 @@ def examine(
     if config.sandbox:
         attempt(_check_interpreter, config.launcher.resources("sandbox"))
         attempt(_check_sandbox, config, config.sandbox)
-    attempt(run.check, config, None)
+    if adapted := attempt(adapters.locate, config, fetch=fetch):
+        attempt(run.check, config := adapted, None)
     if fetch:
         attempt(check_unowned, run, own_job)
     has_data = problems.passes(partial(check_names, trains=not config.evaluation), config.data)
@@ -95,6 +96,7 @@ def examine(
         if spec := attempt(trained_spec, model, config):
             tight = attempt(_check_fit, config, spec)
             attempt(model_folder.check_tensors, model, spec, config.model.family)
+            attempt(adapters.check, config, spec, policy)
             attempt(check_disk, config, spec)
         attempt(model_folder.stop_tokens, model)
         tokenizer = attempt(LightTokenizer, model, config.model.chat_template or policy.template)
@@ -150,7 +152,8 @@ def prepare(
     assert found.inputs
     if check:
         check(config, found.inputs)
-    run.record(config, found.inputs)
+    run.record(adapters.with_copy(config), found.inputs)
+    adapters.keep(config)
     keep_code(run, found.rewards)
     index.save(found.parts, run.path)
     for warning in (*warnings_about(config, found.spec), *found.warnings):

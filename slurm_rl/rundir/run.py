@@ -46,7 +46,8 @@ _MAY_CHANGE = (
         "repair.system_prompt",
         "repair.user_prompt",
     ),
-    *("model.name", "data.train", "data.train_split", "data.subset"),  # compared by content, so that they can move
+    # These are compared by content, so that they can move.
+    *("model.name", "trainer.lora.adapter", "data.train", "data.train_split", "data.subset"),
 )
 
 

@@ -97,7 +97,8 @@ class Policy:
             if ranks.stage == 0:  # or a layer that is recomputed would silently give its adapters no gradient
                 self.models[0].embedding.register_forward_hook(lambda *hooked: hooked[-1].detach().requires_grad_())
         self._trained = [shard.parameter for shard in self.shards.all if shard.parameter.requires_grad]
-        self._reference = list(map(self._on_host, self._trained)) if reference and not self._adapters else []
+        self._starts_at_zero = bool(settings.lora and not settings.lora.adapter)  # so the reference is without adapters
+        self._reference = list(map(self._on_host, self._trained)) if reference and not self._starts_at_zero else []
 
         sharing = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self._replicas = [DistributedDataParallel(config, sharing, model) for model in self.models]
@@ -199,7 +200,7 @@ class Policy:
     @contextmanager
     def _initial_weights(self) -> Iterator[None]:
         """Swaps in the initial weights. They wait on the host, and borrow the idle gradient buffer on the GPU."""
-        if self._adapters:
+        if self._adapters and self._starts_at_zero:
             self._adapters.enabled = False
             yield
             self._adapters.enabled = True
