@@ -38,7 +38,9 @@ def load_spec(folder: str | Path, family: str | None = None) -> ModelSpec:
             f"choose a model of: {', '.join(FAMILIES)}; or describe yours in model.family"
         )
     stored = settings.get("quantization_config")
-    if stored and not (stored.get("quant_method") == "fp8" and stored.get("weight_block_size") == [128, 128]):
+    in_fp8 = stored and stored.get("quant_method") == "fp8" and stored.get("weight_block_size") == [128, 128]
+    in_mxfp4 = stored and stored.get("quant_method") == "mxfp4" and settings.get("model_type") == "gpt_oss"
+    if stored and not (in_fp8 or in_mxfp4):
         raise InputError(
             f"{path}: its quantization_config is not supported; choose BF16, or FP8 in blocks of 128 x 128"
         )

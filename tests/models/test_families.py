@@ -289,6 +289,15 @@ def test_routers_with_a_bias_or_scales_can_be_trained(root, results, layout, fam
     assert_matches(root, layout, case, results(layout, case), family, "routers", trainer)
 
 
+@pytest.mark.parametrize(("layout", "family"), [("cp", "gpt_oss")])
+def test_experts_in_mxfp4_load_directly_and_are_exported_without_scales(root, results, tmp_path, layout, family):
+    meant = torch.load(root / "meant by mxfp4")
+    check_tensors(root / "mxfp4", load_spec(root / "mxfp4"))
+    assert_close(results(layout, "mxfp4").weights, families.as_sent(family, meant), 0)
+    assert not exported(root, layout, "mxfp4", family, tmp_path / "out", source="mxfp4")[1]
+    assert_close(families.tensors(tmp_path / "out"), meant, 0)
+
+
 @pytest.mark.parametrize(
     ("family", "variant"),
     [("llama", ""), ("qwen3_5", ""), ("gemma3_text", ""), ("qwen3_moe", "replay")]
