@@ -22,7 +22,7 @@ LONGEST_TOKEN = 64  # characters, on average; longer text is not even tokenised
 _MARK = "\ue000"  # stands for a message's text; no template holds a character for private use
 _SHORTEST_HEADER = 7  # characters; fewer could be part of any text
 _SLACK = 4  # tokens that a text may add at its two edges
-_NO_TEMPLATE = "the model has no chat template, which {} needs; use an instruction-tuned model, or plain text"
+_NO_TEMPLATE = "the model has no chat template, which {} needs; name one in model.chat_template, or use plain text"
 
 
 class Encoder:

@@ -21,6 +21,7 @@ _CHATS = "messages", "conversations", "conversation"
 _PROMPTS = ("prompt",), ("instruction",), ("question", "problem"), ("input",)
 _REPLIES = ("completion",), ("response",), ("output",), ("solution",), ("answer",)
 _SHAREGPT = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
+_CONTENT = "context", "input", "history", "system_prompt", "reasoning", "reasoning_content", "thinking", "cot"
 
 
 class NothingToLearn(ValueError):
@@ -75,6 +76,11 @@ def _example_of(row: Row, kind: Kind, settings: Reading, *, as_chat: bool) -> Ex
             raise ValueError(f'its {name} must be a list of messages like {{"role": "user", "content": "..."}}')
         prompt, replies = None, [chat]
     elif _has_prompt(row, settings):
+        if not settings.answer_key and str(cells.get("label")).lower() == "false":
+            raise ValueError(
+                "its label is false, which marks a reply to avoid; remove such rows, or name the reply's column in "
+                "data.answer_key to imitate them too"
+            )
         prompt = _prompt(row, cells, settings)
         replies = [_value(cell(row, settings.answer_key, _REPLIES, "data.answer_key"), "reply")]
     elif "text" in map(str.lower, map(str.strip, row)):
@@ -108,6 +114,8 @@ def _example(prompt: str | Chat | None, replies: list[Any], cells: Row, settings
         prompt = [said[0] for said in alike] or replies[0][: len(replies) == 1]  # a greeting is only context
         replies = [reply[len(prompt) :] for reply in replies]
     for reply in replies:
+        if weights := [one["weight"] for one in reply if _trains(one) and one.get("weight", 1) != 1]:
+            raise ValueError(f"a message has the weight {weights[0]!r}; write 1 to train on it, or 0 for context")
         if not any(map(_trains, reply)):
             raise NothingToLearn("has no message of the assistant to train on; add one, or remove the row")
         if any(_trains(one) and not (one["content"].strip() or one.get("tool_calls")) for one in reply):
@@ -116,6 +124,25 @@ def _example(prompt: str | Chat | None, replies: list[Any], cells: Row, settings
         raise ValueError("has no prompt, and its two chats do not begin alike; add a column prompt")
     own_system = [{"role": "system", "content": _text(system, "system")}] if system else []
     return Example(prompt if prompt[0]["role"] == "system" else own_system + prompt, replies, tools)
+
+
+def unused_columns(row: Row, example: Example) -> list[str]:
+    """The columns that published data sets mean as a part of the prompt or the reply, and that the example lacks."""
+    cells = {name: value for name, value in row.items() if name.strip().lower() in _CONTENT and value}
+    if not cells:
+        return []
+    chats = ([{"content": one}] if isinstance(one, str) else one for one in (example.prompt, *example.replies))
+    text = " ".join(str(value) for chat in chats for message in chat for value in message.values())
+    return [name for name, value in cells.items() if not all(part in text for part in _texts(value))]
+
+
+def _texts(value: Any) -> list[str]:
+    """The text in a cell, which may hold messages or lists of turns."""
+    if isinstance(value, dict):
+        return _texts(value.get("content") or value.get("value") or "")
+    if isinstance(value, str) and value.startswith("["):
+        value = parse_list(value)
+    return [text for one in value for text in _texts(one)] if isinstance(value, list) else [str(value).strip()]
 
 
 def _trains(message: Row) -> bool:
@@ -147,9 +174,8 @@ def _value(value: Any, what: str) -> str | Chat:
     if not (isinstance(value, list | dict) and value):
         return _text(value, what)
     try:
-        return list(
-            map(_with_arguments, messages_of(list(map(_from_sharegpt, [value] if isinstance(value, dict) else value))))
-        )
+        said = [_without_null(_from_sharegpt(one)) for one in ([value] if isinstance(value, dict) else value)]
+        return list(map(_with_arguments, messages_of(said)))
     except ValueError as error:
         raise ValueError(str(error).replace("the prompt must", f"its {what} must")) from None
 
@@ -162,6 +188,12 @@ def _text(value: Any, what: str) -> str:
     return str(value)
 
 
+def _without_null(message: Any) -> Any:
+    """A reply of null, which a failed request leaves, is an empty one."""
+    is_null = isinstance(message, dict) and message.get("role") == "assistant" and message.get("content", "") is None
+    return message | {"content": ""} if is_null else message
+
+
 def _from_sharegpt(message: Any) -> Any:
     if not (isinstance(message, dict) and "from" in message):
         return message
@@ -169,7 +201,7 @@ def _from_sharegpt(message: Any) -> Any:
     if role != "function_call":
         if (role := _SHAREGPT.get(role, role)) not in ("system", "user", "assistant", "tool"):
             raise ValueError(f"a message is from {message['from']!r}; write system, human or gpt")
-        return {"role": role, "content": text} | ({"weight": 0} if message.get("weight") == 0 else {})
+        return {"role": role, "content": text} | ({"weight": message["weight"]} if "weight" in message else {})
     try:
         calls = parsed if isinstance(parsed := json.loads(str(text)), list) else [parsed]
     except ValueError:

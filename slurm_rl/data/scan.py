@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 from slurm_rl.config.data import Kind, Source
 from slurm_rl.data.answers import FORMS
 from slurm_rl.data.encoder import LONGEST_TOKEN, Encoder
-from slurm_rl.data.examples import Example, NothingToLearn, example_of
+from slurm_rl.data.examples import Example, NothingToLearn, example_of, unused_columns
 from slurm_rl.data.forks import forked_map
 from slurm_rl.data.image_scan import ImageScan, Sight
 from slurm_rl.data.images import COLUMNS
@@ -147,6 +147,7 @@ def scan_examples(
                     continue
                 rows.extend((number, start, end, _key(example.prompt or example.replies[0], urls)))
                 notes |= _notes(example, len(samples), source, tokenizer)
+                notes |= {f"the rows' {name} is not used" for name in unused_columns(row, example)}
         except ValueError as error:
             raise InputError(f"{shards[number].name}, {file.place()}: {error}") from None
         return Scan(np.frombuffer(rows, ROW), dropped, notes, set(), 0, tuple(useless), _folders(images))

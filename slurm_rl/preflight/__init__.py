@@ -178,7 +178,12 @@ def notes(config: Config, found: Found) -> list[str]:
     if not found.inputs and (unseen := list(filter(is_hub_name, [*models.names(config).values(), *config.data.paths]))):
         lines.append(f"Only a launch or a full `check` fetches and checks {', '.join(dict.fromkeys(unseen))}.")
     if config.trainer.epochs and not found.config.trainer.epochs:
-        lines.append(f"trainer.epochs = {config.trainer.epochs:g} makes {found.config.steps:,} steps.")
+        steps, rows = found.config.steps, sum(len(part.rows) for part in found.parts if part.use == "train")
+        lines.append(f"trainer.epochs = {config.trainer.epochs:g} makes {steps:,} step{'s' * (steps > 1)}.")
+        if config.offline and rows < config.batch_size:
+            lines.append(
+                f"warning: a step of {config.batch_size:,} rows repeats some of the {rows:,}; lower trainer.batch_size"
+            )
     return lines + [f"warning: {warning}" for warning in (*warnings_about(found.config, found.spec), *found.warnings)]
 
 

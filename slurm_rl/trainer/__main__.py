@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from slurm_rl.algorithms.losses import Loss
-from slurm_rl.algorithms.schedules import learning_rate
+from slurm_rl.algorithms.schedules import policy_rate
 from slurm_rl.config.placement import place
 from slurm_rl.models import trained_vision
 from slurm_rl.rewards.stored import load_kept
@@ -95,8 +95,7 @@ def main(program: Program) -> None:
                 case "train" | "validate":
                     policy.offloader.fetch()
                     updates = read_batch(attempt.batch_path(command.action, command.step, ranks.dp))
-                    waits = algorithm.critic and command.step <= algorithm.critic.warmup_steps
-                    lr = None if waits or command.action == "validate" else learning_rate(command.step, config.trainer)
+                    lr = None if command.action == "validate" else policy_rate(command.step, config)
                     result = train_step(policy, updates, algorithm, lr, config.max_reply_length, loss)
                     if not config.offline:  # or the replicas have their turn only now and then
                         make_room(weights=True)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pyarrow.parquet
 import pytest
@@ -14,7 +15,7 @@ from slurm_rl.data.examples import example_of
 from slurm_rl.data.stream import open_data
 from slurm_rl.data.transcripts import Transcriber
 from slurm_rl.errors import InputError
-from slurm_rl.preflight import describe_data, prepare
+from slurm_rl.preflight import check_offline, describe_data, prepare
 
 
 def chat(*texts):
@@ -160,6 +161,11 @@ GOOD = {"sft": {"messages": chat("say 1", "1")}, "dpo": {"prompt": "say 1", "cho
     [
         ("sft", {"messages": chat("say 1")}, "has no message of the assistant"),
         ("sft", {"messages": chat("say 1", " ")}, "one of the assistant's messages is empty"),
+        ("sft", {"messages": chat("say 1", None)}, "one of the assistant's messages is empty"),
+        ("sft", {"messages": [*chat("say 1"), chat("", "1")[1] | {"weight": 0.5}]}, "has the weight 0.5"),
+        ("sft", {"conversations": [SHAREGPT[1], SHAREGPT[2] | {"weight": 2}]}, "has the weight 2"),
+        ("sft", {"prompt": "say 1", "completion": "2", "label": False}, "marks a reply to avoid"),
+        ("sft", {"prompt": "say 1", "completion": "2", "Label": "FALSE"}, "marks a reply to avoid"),
         ("sft", {"messages": "say 1"}, "its messages must be a list"),
         ("sft", {"messages": []}, "its messages is empty"),
         ("sft", {"conversations": [{"from": "alice", "value": "1"}]}, "is from 'alice'"),
@@ -181,6 +187,25 @@ def test_a_bad_row_is_named_before_the_queue(prepared, tmp_path, base, row, comp
     assert not list(tmp_path.glob("run-*"))
 
 
+@pytest.mark.parametrize(
+    ("base", "row", "unused"),
+    [
+        ("sft", {"instruction": "say", "context": "waa", "response": "1", "category": "wab"}, ["context"]),
+        (
+            "sft",
+            {"question": "say 1", "Reasoning": "waa", "answer": "1", "system_prompt": "wab"},
+            ["Reasoning", "system_prompt"],
+        ),
+        ("sft", {"instruction": "say", "input": "waa", "output": "1", "history": [["say 2", "2"]]}, ["history"]),
+        ("sft", {"instruction": "say 1", "output": "1", "history": "[]", "context": ""}, []),
+        ("sft", {"input": json.dumps(chat("say 1")), "output": "1"}, []),
+        ("dpo", GOOD["dpo"] | {"input": "waa"}, ["input"]),
+    ],
+)
+def test_a_column_that_seems_to_belong_to_the_text_and_is_not_read_is_named(prepared, base, row, unused):
+    assert re.findall(r"the rows' (\w+) is not used", describe_data(prepared(f"base/{base}", [row]))) == unused
+
+
 def test_a_rare_row_that_teaches_nothing_is_named_and_left_out(prepared):
     run = prepared("base/dpo", [GOOD["dpo"]] * 60 + [GOOD["dpo"] | {"rejected": "1"}])
     assert "60 pairs; 1 dropped because they teach nothing" in (described := describe_data(run))
@@ -193,6 +218,14 @@ def test_a_row_that_is_too_long_is_dropped_and_counted_and_epochs_count_the_rest
     assert "3 demonstrations; 2 dropped as too long" in describe_data(run)
     assert sorted(one.samples[0].tokens for one in drawn(run, 3)) == [14, 15, 16]
     assert (run.config().steps, run.config().trainer.schedule_steps, run.config().trainer.epochs) == (5, 5, None)
+
+
+@pytest.mark.parametrize(("batch", "warned"), [(3, False), (4, True)])
+def test_a_batch_that_exceeds_the_data_is_warned_of(tmp_path, models, batch, warned):
+    (tmp_path / "rows.jsonl").write_text((json.dumps(GOOD["sft"]) + "\n") * 3)
+    own = [f"model={{name: {models['tied']}, max_seq_len: 16}}", f"data.train={tmp_path}/rows.jsonl"]
+    config = load_config("base/sft", [*own, f"run_dir={tmp_path}/run", f"trainer.batch_size={batch}"], "local")
+    assert "makes 1 step." in (said := " ".join(check_offline(config))) and ("repeats some of the 3" in said) == warned
 
 
 def test_a_spreadsheet_and_parquet_give_what_jsonl_gives(prepared, tmp_path):

@@ -151,7 +151,7 @@ def test_ppo_trains_on_a_judge_and_on_the_reward_model_that_an_earlier_run_made(
         "env": {"rewards": [{"name": "judge"}, {"name": "reward_model", "weight": 0.5}]},
         "rollout": {"prompts_per_step": 8, "max_new_tokens": 3, "save_batches": True},
         "algorithm": {"critic": {"warmup_steps": 1, "lr": 1e-3}},
-        "trainer": {"lr": 1e-3},
+        "trainer": {"lr": 1e-3, "warmup_steps": 2},
     }
     (folder / "ppo.yaml").write_text(json.dumps(config))
     succeed("ppo.yaml", *(f"{one}.{SMALL_CACHE}" for one in ("generator", "judge", "reward_model")))
@@ -160,6 +160,7 @@ def test_ppo_trains_on_a_judge_and_on_the_reward_model_that_an_earlier_run_made(
     assert [row["grad_norm"] > 0 for row in rows] == [False, True, True] and rows[1]["kl"] == pytest.approx(
         0, abs=CLOSE**2
     )
+    assert [row["lr"] for row in rows] == pytest.approx([0, 1e-4, 5.5e-4])
     assert rows[0]["value"] == 0 != rows[1]["value"] and all(row["critic_grad_norm"] > 0 for row in rows)
 
     scorer = transformers.AutoModelForSequenceClassification.from_pretrained(run.exported_path("reward-model"))
