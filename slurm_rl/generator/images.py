@@ -18,6 +18,7 @@ _kept = OrderedDict[int, tuple[Any, int]]()  # each image as vLLM takes it, and 
 
 async def keep(engine: Any, pixels: list[tuple[int, str]], needed: int) -> None:
     """Keeps these pixels. To make room it drops what was not used for longest, but never the last `needed`."""
+    torch.set_num_threads(1)  # this process only serves requests, and the engine needs the cores
     for key, content in pixels:
         inputs = tower_inputs(base64.b64decode(content), "cpu", engine.model_config.dtype)
         _kept[key] = _item(inputs), inputs["pixel_values"].nbytes

@@ -29,7 +29,8 @@ def vision(hf: Settings, _processor: Settings, max_tokens: int | None) -> Vision
         raise ValueError(f"data.max_image_tokens must be at least {count}, which every image takes")
     text = f"\n\n<start_of_image>{'<image_soft_token>' * count}<end_of_image>\n\n"
     whole = {"do_pan_and_scan": False}  # as transformers' processor asks of its image processor
-    return Vision(_TOWER, "<start_of_image>", "<image_soft_token>", lambda *_: text, whole, bidirectional=True)
+    tower = r"^(vision_tower\.vision_model|multi_modal_projector)\."  # vLLM reads no other names
+    return Vision(tower, "<start_of_image>", "<image_soft_token>", lambda *_: text, whole, bidirectional=True)
 
 
 def _text(hf: Settings, prefix: str) -> ModelSpec:

@@ -35,8 +35,11 @@ def processor_settings(folder: Path) -> dict[str, Any]:
 def with_tower(spec: ModelSpec, vision: Vision, folder: Path) -> ModelSpec:
     """The model with its tower's tensors, which the first pipeline stage holds whole."""
     stored = {name: one for name, one in locate(folder).items() if re.search(vision.tower, name)}
-    if not stored:
-        raise InputError(f"{folder}: its weights have no vision tower; choose another model, or set data.images: false")
+    if not any("patch_embed" in name for name in stored):
+        raise InputError(
+            f"{folder}: its weights have no vision tower under the published model's names; "
+            "choose another model, or set data.images: false"
+        )
     if quantized := next((name for name, one in stored.items() if one.dtype.startswith("F8")), None):
         raise InputError(f"{folder}: the tower's {quantized} is stored in FP8; choose the model in BF16")
     tower = (Weight(TOWER + name.replace(".", "/"), {name: stored[name].shape}, "first") for name in sorted(stored))

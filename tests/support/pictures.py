@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import tiny
 
@@ -97,6 +98,9 @@ def save(folder, family):
             tensor.uniform_(-4, 0)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    tensors = load_file(file := folder / "model.safetensors")  # as published; a new model has shorter names
+    tensors = {name.replace("vision_tower.", "vision_tower.vision_model."): one for name, one in tensors.items()}
+    save_file(tensors, file, {"format": "pt"})
     return folder
 
 
