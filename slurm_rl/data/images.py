@@ -20,6 +20,7 @@ COLUMNS = "images", "image"
 MAX_PIXELS, MAX_BYTES = 64 * 10**6, 32 * 2**20
 FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"  # Pillow would read others by running a program
 
+_URL = "data:image/*;base64,"
 _CHATS = "prompt", "question", "problem", "messages", "conversations", "conversation", "responses_create_params"
 _PARTS = "image", "image_url", "input_image"
 _BASE64 = re.compile(r"iVBORw0K|[/_]9j[/_]|R0lGOD|UklGR|Qk[\w+/-]{40}|SUkqA|TU0AK")  # how those formats begin
@@ -53,10 +54,12 @@ class ImageReader:
         return "".join(part["text"] for part in _marked(content, found)), list(map(self.url, found))
 
     def url(self, value: Any) -> str:
+        if isinstance(value, str) and value.startswith(_URL) and len(value) < MAX_BYTES:  # as each turn brings it again
+            return value
         content = self._bytes(value)
         if len(content) > MAX_BYTES:
             raise ValueError(f"an image's file has more than {MAX_BYTES // 2**20} MiB; scale it down")
-        return f"data:image/*;base64,{base64.b64encode(content).decode()}"
+        return _URL + base64.b64encode(content).decode()
 
     def _bytes(self, value: Any) -> bytes:
         if isinstance(value, dict):  # as the datasets library, OpenAI and Qwen's tools write it
@@ -109,11 +112,11 @@ def attached(chat: Chat, urls: Sequence[str]) -> Chat:
 def size_of(url: str, *, verify: bool = False) -> tuple[int, int]:
     """An image's width and height, as it is to be shown. To `verify` it, all of it is decoded."""
     with _Decoding(url) as image:
-        width, height = image.size
+        (width, height), turned = image.size, _orientation(image) in (5, 6, 7, 8)
         if verify:
             image.draft(None, (1, 1))  # a JPEG is then read through at an eighth of its size
             image.load()
-        return (height, width) if _turned(image) else (width, height)
+        return (height, width) if turned else (width, height)
 
 
 def decoded(url: str) -> Any:
@@ -121,7 +124,7 @@ def decoded(url: str) -> Any:
     from PIL import Image, ImageOps
 
     with _Decoding(url) as image:
-        upright = ImageOps.exif_transpose(image)
+        upright = ImageOps.exif_transpose(image) if _orientation(image) else image
         if upright.mode.startswith("I;16"):  # converting would make all but its darkest 256 values white
             upright = upright.point(lambda value: value / 257)
         if not upright.has_transparency_data:
@@ -153,9 +156,11 @@ class _Decoding:
             raise ValueError(f"an image is broken ({error}); save it again") from None
 
 
-def _turned(image: Any) -> bool:
-    """Whether a camera has noted that it was held sideways. Pillow allows for that by itself in a TIFF."""
-    return image.format != "TIFF" and image.getexif().get(0x0112) in (5, 6, 7, 8)
+def _orientation(image: Any) -> int | None:
+    """How the camera was held. Pillow allows for that by itself in a TIFF, and would decode a PNG to look for it."""
+    if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
+        return None
+    return image.getexif().get(0x0112)
 
 
 def _listed(row: Row) -> list[Any]:
