@@ -8,11 +8,11 @@ import sys
 
 import pytest
 import transformers
+import yaml
 
 import families
 import hub
 import pictures
-import published
 from jobs import ROOT, SUPPORT, command, light_python
 from slurm_rl.cli import main
 from slurm_rl.models import FAMILIES
@@ -178,6 +178,10 @@ def test_the_command_takes_a_hub_name_without_its_weights_or_a_config(config, tm
 
 @pytest.mark.long
 def test_models_of_the_published_sizes_pass(tmp_path):
-    for name, (model_type, settings) in published.MODELS.items():
-        case(tmp_path, name, {"model_type": model_type} | settings)
+    for name, settings in yaml.safe_load((ROOT / "slurm_rl/planner/models.yaml").read_text()).items():
+        ropes = settings.get("text_config", {}).get("rope_parameters", {})  # the planner leaves out what it needs not
+        for rope in ropes.values():
+            rope.setdefault("rope_theta", 10000.0)
+        kimi = {"architectures": ["DeepseekV3ForCausalLM"], "num_key_value_heads": 64}
+        case(tmp_path, name, settings | (kimi if "Kimi" in name else {}))
     assert not [verdict for verdict in verdicts(tmp_path).values() if not verdict.startswith("The trainer, with ")]
