@@ -83,7 +83,7 @@ class Replica:
         self.slots, self.busy, self.awake = asyncio.Semaphore(load.slots), Gauge(), asyncio.Event()
         self.cached: dict[int, int] = {}  # lengths, by the seed of the episode's next turn
 
-    async def generate(self, prompt: list[int], sampling: Sampling, images: object = ()) -> Reply:
+    async def generate(self, prompt: list[int], sampling: Sampling, *_: object) -> Reply:
         version, new = self.version, len(prompt) - self.cached.pop(sampling.seed, 0)
         left_s = new * self.load.prefill_token_s + len(self.tokens) * self.load.token_s
         async with self.slots:

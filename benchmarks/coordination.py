@@ -1,6 +1,6 @@
 """The real coordinator, barriers, batch files and weight plan, against simulated replicas and ranks. Prints JSON.
 
-python benchmarks/coordination.py [--gpus 16 512 4096] [--steps N] [--folder DIR]
+python benchmarks/coordination.py [--gpus 16 512 4096] [--steps N] [--batch SAMPLES TOKENS] [--folder DIR]
 
 Half of the GPUs generate, and a step has one sample for each GPU, as in the published DeepSeek-V3 run on 512.
 The simulated engines take no time, so a step lasts as long as its coordination. It is on-policy, so nothing overlaps.
@@ -41,6 +41,7 @@ from slurm_rl.rundir.trainer_commands import CommandChannel, stage_names
 from slurm_rl.runtime import processes
 from slurm_rl.supervisor import node
 from slurm_rl.supervisor.watched import Watched
+from slurm_rl.types import reply_as_bytes
 from slurm_rl.weights.plan import check_offer, plan_buckets
 from slurm_rl.weights.shards import narrowed, shard_of
 
@@ -81,16 +82,16 @@ def save_inputs(folder: Path) -> None:
     )
 
 
-def prepare(folder: Path, model: str, gpus: int, steps: int) -> RunDir:
-    trainer, generator = layout(model, gpus)
+def prepare(folder: Path, model: str, gpus: int, steps: int, batch: list[int] | None) -> RunDir:
+    (trainer, generator), (samples, length) = layout(model, gpus), batch or (gpus, MAX_TOKENS)
     settings = {
         "launcher": {"extends": "slurm", "gpus_per_node": 8, "python": sys.executable},
         "run_dir": str(folder / f"{model}-{gpus}"),
         "steps": 1 + steps,
-        "model": {"name": str(folder / model), "max_seq_len": MAX_TOKENS},
+        "model": {"name": str(folder / model), "max_seq_len": length},
         "data": {"train": "prompts.jsonl", "chat_template": False},
         "env": {"name": "reward.py:score", "check": False},
-        "rollout": {"prompts_per_step": gpus // GROUP, "samples_per_prompt": GROUP},
+        "rollout": {"prompts_per_step": samples // GROUP, "samples_per_prompt": GROUP},
         "trainer": {"nodes": gpus // 16, "parallel": trainer},
         "generator": {"nodes": gpus // 16, "parallel": generator},
         "checkpoint": {"every": None},
@@ -112,17 +113,19 @@ class Replicas:
     """One server for all. It holds a step's last reply until the coordinator has dealt with the others, since that
     work overlaps real generation."""
 
-    def __init__(self, config: Config, coordinator: psutil.Process) -> None:
+    def __init__(self, config: Config, coordinator: psutil.Process, full: bool) -> None:
         self._coordinator, self._samples = coordinator, config.rollout.samples_per_step
         self._workers, self._stages = place(config).gpus_per_replica, config.trainer.parallel.pp
         self._asked, self._all_asked = 0, asyncio.Event()
         self.held: list[tuple[float, float]] = []  # for each step, the seconds and the coordinator's CPU seconds
         self._replies = []
         for _ in range(256):
-            count = min(round(random.gammavariate(4, REPLY_TOKENS / 4)) + 1, MAX_TOKENS - PROMPT_TOKENS)
+            room = config.model.max_seq_len - PROMPT_TOKENS
+            count = room if full else min(round(random.gammavariate(4, REPLY_TOKENS / 4)) + 1, room)
             logprobs = [-random.expovariate(1) for _ in range(count)]
-            reply = {"tokens": random.choices(range(VOCAB), k=count), "logprobs": logprobs}
-            self._replies.append(json.dumps(reply | {"finish_reason": "stop", "experts": None}))
+            tokens = random.choices(range(VOCAB), k=count)
+            text = "".join(f" {token % 1000}" for token in tokens)  # about four characters a token, as in English
+            self._replies.append(reply_as_bytes(tokens, logprobs, finish_reason="stop", experts=None, text=text))
 
     async def generate(self, request: web.Request) -> web.Response:
         await request.read()
@@ -135,7 +138,7 @@ class Replicas:
             self._all_asked = asyncio.Event()
             await until_idle([self._coordinator, *self._coordinator.children(recursive=True), psutil.Process()])
             self.held.append((time.monotonic() - began, cpu_s(self._coordinator) - used))
-        return web.json_response(text=random.choice(self._replies))
+        return web.Response(body=random.choice(self._replies), content_type="application/octet-stream")
 
     async def call(self, request: web.Request) -> web.Response:
         receives = b"slurm_rl_receive" in (await request.read())[:100]
@@ -205,7 +208,7 @@ def train(attempt: Attempt, config: Config, coordinator: psutil.Process) -> list
                 return marks
 
 
-async def measure(run: RunDir, scratch: Path) -> dict[str, Any]:
+async def measure(run: RunDir, scratch: Path, full: bool) -> dict[str, Any]:
     config, attempt = run.config(), run.new_attempt({"nodes": {}})
     placement, (offers, plan) = place(config), plan_weights(config)
     _, meet_s = timed(lambda: meet(attempt, placement.trainer.gpus))
@@ -219,7 +222,7 @@ async def measure(run: RunDir, scratch: Path) -> dict[str, Any]:
         env = node.variables(run, attempt, "trainer", launch, scratch)
     watched = Watched(launch.name, launch.arguments, env, run.log(launch.name), scratch / launch.name, 0)
     coordinator = psutil.Process(watched.child.process.pid)
-    replicas, app = Replicas(config, coordinator), web.Application(client_max_size=2**30)
+    replicas, app = Replicas(config, coordinator, full), web.Application(client_max_size=2**30)
     app.router.add_post("/{replica}/slurm_rl/generate", replicas.generate)
     app.router.add_post("/{replica}/collective_rpc", replicas.call)
     await (server := web.AppRunner(app, access_log=None, shutdown_timeout=0.1)).setup()
@@ -253,6 +256,7 @@ async def measure(run: RunDir, scratch: Path) -> dict[str, Any]:
         **{name: round(median(times), 3) for name, times in parts.items()},
         "critical_cpu_s": round(step_cpu_s - fmean(held_cpu_s), 3),
         "step_cpu_s": round(step_cpu_s, 3),
+        "cpu_us_per_token": round(1e6 * step_cpu_s / fmean(row["tokens"] for row in rows), 3),
         "peak_mb": round(peak_mb),
         "link_s": round(linked[0] - began[0], 3),
         "link_cpu_s": round(linked[1] - began[1], 3),
@@ -277,6 +281,7 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, nargs="+", default=[16, 512, 4096], choices=[2**n for n in range(4, 14)])
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--steps", type=int, choices=range(1, 100), metavar="N", default=3)
+    parser.add_argument("--batch", type=int, nargs=2, metavar=("SAMPLES", "TOKENS"), help="a step of this size instead")
     parser.add_argument("--folder", help="on the file system to measure; by default the temporary one")
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -288,8 +293,8 @@ def main() -> None:
         for model, by_size in results.items():
             for gpus in dict.fromkeys(arguments.gpus):
                 with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-                    run = prepare(folder, model, gpus, arguments.steps)
-                    by_size[gpus] = asyncio.run(measure(run, Path(scratch)))
+                    run = prepare(folder, model, gpus, arguments.steps, arguments.batch)
+                    by_size[gpus] = asyncio.run(measure(run, Path(scratch), bool(arguments.batch)))
                     print(model, gpus, by_size[gpus])
         late_s = 2 * fmean(late)  # the trainer waits for the batch, and the coordinator for the trainer
     for figures in (one for by_size in results.values() for one in by_size.values()):

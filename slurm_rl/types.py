@@ -2,6 +2,8 @@
 
 import base64
 import io
+import json
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -43,11 +45,28 @@ class Filtered(Sampling):
 
 @dataclass(frozen=True)
 class Reply:
-    tokens: list[int]
-    logprobs: list[float]
+    """A replica's answer. Its numbers are in arrays, which take a ninth of a list's memory and no time to parse."""
+
+    tokens: Sequence[int]
+    logprobs: Sequence[float]
     truncated: bool
     version: int  # of the weights that began it
     experts: str | None = None  # for router replay: an array of tokens x layers x experts, as text
+    text: str = ""  # as a reward gets it, if the request asked for that
+
+
+def reply_as_bytes(tokens: Sequence[int], logprobs: Sequence[float], **others: Any) -> bytes:
+    """A reply on its way from a replica: a line of JSON, then its tokens, then their log-probs."""
+    header = json.dumps(others | {"count": len(tokens)}, ensure_ascii=False).encode()
+    return b"".join([header, b"\n", array("i", tokens), array("f", logprobs)])
+
+
+def reply_from_bytes(content: bytes) -> dict[str, Any]:
+    start, tokens, logprobs = content.index(b"\n") + 1, array("i"), array("f")
+    header, numbers = json.loads(content[:start]), memoryview(content)[start:]
+    tokens.frombytes(numbers[: 4 * header["count"]])
+    logprobs.frombytes(numbers[4 * header["count"] :])
+    return header | {"tokens": tokens, "logprobs": logprobs}
 
 
 @dataclass(frozen=True)
@@ -88,8 +107,8 @@ class TrainingSample:
     """One sequence to train on. `logprobs` and `loss_mask` have an entry for each token of the reply."""
 
     prompt: list[int]
-    reply: list[int]  # the ids that were sampled, which encoding their text again might not give
-    logprobs: list[float]  # the generator's; none for a reply from the data
+    reply: Sequence[int]  # the ids that were sampled, which encoding their text again might not give
+    logprobs: Sequence[float]  # the generator's; none for a reply from the data
     loss_mask: list[bool] | None = None  # which tokens the model wrote, and not its environment; None: all
     experts: str | None = None  # as in a Reply
     teacher: str | None = None  # for distillation: an array of TEACHER, a row for each token of the reply

@@ -133,16 +133,18 @@ class Conversation:
             self.figures.update({"history_rewrites": 1} if self.branches else {})
             self.branches.append(branch)
             branch.prompt, added = added, []
-        branch.reply += added + reply.tokens
+        branch.reply += [*added, *reply.tokens]
         branch.images = images
-        branch.logprobs += [0.0] * len(added) + reply.logprobs
+        branch.logprobs += [0.0] * len(added) + list(reply.logprobs)
         branch.loss_mask += [False] * len(added) + [True] * len(reply.tokens)
         branch.messages += [branch.answer] * bool(covered) + messages[covered:]
         branch.seen, branch.answer = [*given, gist(normal(answer))], answer
         branch.answer_tokens, branch.truncated = len(reply.tokens), reply.truncated
         self.versions.append(reply.version)
         self.last, self._repeats = branch, 0
-        self.unparsed = bool(tools and "tool_calls" not in answer and _CALL.search(self.encoder.decode(reply.tokens)))
+        self.unparsed = bool(
+            tools and "tool_calls" not in answer and _CALL.search(self.encoder.decode(list(reply.tokens)))
+        )
         self.figures.update(turns=1, cut_turns=reply.truncated, malformed_calls=self.unparsed)
         if self.over in (None, "context"):
             self.over = "context" if reply.truncated and len(before) + len(reply.tokens) >= self.max_seq_len else None
@@ -166,7 +168,7 @@ class Conversation:
         raise OutOfRoom(self.over)
 
     async def _read(self, reply: Reply, tools: list[Message] | None, prefill: str) -> Message:
-        tokens = reply.tokens[:-1] if reply.tokens[-1] in self.sampling.stop_token_ids else reply.tokens
+        tokens = list(reply.tokens[:-1] if reply.tokens[-1] in self.sampling.stop_token_ids else reply.tokens)
         # vLLM's XML parsers would make a call of the arguments so far: a replacement without its new text, say.
         halved = reply.truncated and "<tool_call>" in self.encoder.decode(tokens).rpartition("</tool_call>")[2]
         parsers = {

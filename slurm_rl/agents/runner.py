@@ -119,7 +119,7 @@ class EpisodeRunner:
         parts = [
             text
             for one in samples
-            for text in (shown(one.prompt, one.images), shown(one.reply, one.images, len(one.prompt)))
+            for text in (shown(one.prompt, one.images), shown(list(one.reply), one.images, len(one.prompt)))
         ] or ["", ""]
         reply = parts[1] + "".join(f"{NEW_SAMPLE}{prompt}{own}" for prompt, own in itertools.batched(parts[2:], 2))
         chats = ([*one.messages, one.answer] for one in conversation.branches)

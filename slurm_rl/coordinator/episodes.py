@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from slurm_rl.coordinator.pool import Pool
-from slurm_rl.data.reasoning import ReplyDecoder, with_prefill
+from slurm_rl.data.reasoning import ReplyDecoder
 from slurm_rl.data.tasks import Task, as_turns
 from slurm_rl.models.folder import stop_tokens
 from slurm_rl.rewards.scoring import Env
@@ -37,7 +37,7 @@ class RolloutRunner:
         episode_runner: "EpisodeRunner | None" = None,
     ) -> None:
         self._episode_runner, self._decoder = episode_runner, ReplyDecoder(tokenizer)
-        self._pool, self._env, self._tokenizer, self._limits, self._seed = pool, env, tokenizer, limits, seed
+        self._pool, self._env, self._limits, self._seed = pool, env, limits, seed
         self._stops = sorted((stop_tokens(model) | {tokenizer.eos_token_id}) - {None})
 
     async def group(
@@ -68,11 +68,11 @@ class RolloutRunner:
                 self._episode(episode_runner, task, one, not name.startswith("train")) for one in samplings
             )
         with self._pool.least_busy() as replica:  # one replica, so that it computes the prompt once
-            replies = await together(replica.generate(prompt, sampling, task.placed) for sampling in samplings)
+            replies = await together(
+                replica.generate(prompt, sampling, task.placed, task.prefill) for sampling in samplings
+            )
 
-        tokens, prefill = [reply.tokens for reply in replies], self._decoder.prefill(prompt, task.prefill)
-        texts = [self._decoder.decode_after(prompt, one) if prefill else self._decoder.decode(one) for one in tokens]
-        texts = [prefill + text if task.prefill else with_prefill(prefill, text) for text in texts]
+        texts, tokens = [reply.text for reply in replies], [reply.tokens for reply in replies]
         scores = await self._env.score(task, texts, tokens, min(reply.version for reply in replies))
         asked = {"prompt": self._decoder.shown(prompt, task.placed), "answer": task.answer_text}
         turns = as_turns(task.prompt)

@@ -135,9 +135,9 @@ def _pack(
     teacher_TK = np.zeros((sum(lengths), taught), TEACHER)
     for (sample, episode), length, end in zip(sequences, lengths, itertools.accumulate(lengths), strict=True):
         reply = slice(end - len(sample.reply), end)
-        tokens_T[end - length : end] = np.fromiter(sample.prompt + sample.reply, np.int32)
+        tokens_T[end - length : reply.start], tokens_T[reply] = sample.prompt, sample.reply
         loss_mask_T[reply] = not episode.masked and (sample.loss_mask or True)
-        logprobs_T[reply], advantages_T[reply] = np.fromiter(sample.logprobs or [0], np.float32), episode.advantage
+        logprobs_T[reply], advantages_T[reply] = sample.logprobs or 0, episode.advantage
         if sample.teacher:
             teacher_TK[reply] = array_from_text(sample.teacher)
     experts_TLK = np.concatenate([_experts(sample, routed) for sample, _ in sequences]) if routed else None

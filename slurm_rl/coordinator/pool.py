@@ -3,18 +3,18 @@
 import asyncio
 import base64
 import json
-import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+import numpy as np
 
 from slurm_rl.config.schema import WeightUpdate
 from slurm_rl.coordinator.images import ImageProcessor
 from slurm_rl.errors import PeerLost, RunError, Transient
-from slurm_rl.types import Pixels, Placed, Reply, Sampling
+from slurm_rl.types import Pixels, Placed, Reply, Sampling, reply_from_bytes
 
 
 def open_session(secret: str) -> aiohttp.ClientSession:
@@ -35,19 +35,24 @@ class Replica:
         self._sending = asyncio.Lock()  # images go one request's at a time, so that none is dropped before its use
 
     async def generate(
-        self, prompt: list[int], sampling: Sampling, images: Sequence[tuple[Placed, Pixels]] = ()
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        images: Sequence[tuple[Placed, Pixels]] = (),
+        prefill: str | None = None,
     ) -> Reply:
+        """With a `prefill`, which may be empty, the replica also decodes the reply: one coordinator would be slow."""
         async with self._slots:
             version = self.version
             # With the salt, a new request never starts from a prefix that older weights computed.
-            request = {"prompt": prompt, "sampling": vars(sampling), "salt": f"version-{version}"}
+            request = {"prompt": prompt, "sampling": vars(sampling), "salt": f"version-{version}", "prefill": prefill}
             answer = await (self._with_images(request, images) if images else self._post("slurm_rl/generate", request))
         tokens, logprobs, reason = answer["tokens"], answer["logprobs"], answer["finish_reason"]
         if reason not in ("stop", "length"):
             raise PeerLost(f"{self.name} ended a request early: {reason}")
-        if len(logprobs) != len(tokens) or not math.isfinite(sum(logprobs)):
+        if len(logprobs) != len(tokens) or not np.isfinite(logprobs).all():
             raise RunError(f"{self.name} returned tokens without log-probs; its weights may hold NaN")
-        return Reply(tokens, logprobs, reason == "length", version, answer["experts"])
+        return Reply(tokens, logprobs, reason == "length", version, answer["experts"], answer["text"])
 
     async def parse(self, request: dict[str, Any]) -> dict[str, Any]:
         return await self._post("parse", request)
@@ -135,6 +140,8 @@ class Replica:
                     if answer.status != 200:
                         kind = PeerLost if answer.status >= 500 or answer.status == 401 else RunError
                         raise kind(f"{self.name} answered /{route} with {answer.status}: {(await answer.text())[:500]}")
+                    if answer.content_type == "application/octet-stream":
+                        return reply_from_bytes(await answer.read())
                     return await answer.json(content_type=None)  # None if it is empty
         except aiohttp.ClientError as error:
             raise PeerLost(f"{self.name} at {self._url} cannot be reached: {error}") from None
@@ -181,13 +188,15 @@ class _Route:
         self._pool = pool
         self._replica: Replica | None = None
 
-    async def generate(self, prompt: list[int], sampling: Sampling, images: Sequence[Placed] = ()) -> Reply:
+    async def generate(
+        self, prompt: list[int], sampling: Sampling, images: Sequence[Placed] = (), prefill: str | None = None
+    ) -> Reply:
         processor = self._pool.images
         coming = [asyncio.wrap_future(processor.submit(one.image)) for one in images] if processor else []
         ready = list(
             zip(images, [await asyncio.shield(one) for one in coming], strict=True)
         )  # others wait for them too
-        return await self.call(lambda replica: replica.generate(prompt, sampling, ready))
+        return await self.call(lambda replica: replica.generate(prompt, sampling, ready, prefill))
 
     async def parse(self, request: dict[str, Any]) -> dict[str, Any]:
         return await self.call(lambda replica: replica.parse(request))

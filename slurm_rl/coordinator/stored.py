@@ -1,6 +1,7 @@
 """Batches as files: those that a checkpoint holds for later steps, and those that are saved for a replay."""
 
 import json
+from array import array
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ def write_batches(path: Path, batches: list[Batch]) -> None:
     images: dict[int, str] = {}  # a group's samples have the same ones
 
     def plain(value: Any) -> Any:
+        if isinstance(value, array):
+            return value.tolist()
         if not isinstance(value, Image):
             return vars(value)
         images[value.key] = value.url

@@ -30,7 +30,7 @@ class Teachers:
     async def _sample(self, source: str, sample: TrainingSample) -> TrainingSample:
         if not sample.reply:
             return sample
-        request = {"tokens": sample.prompt + sample.reply, "count": len(sample.reply), "top_k": self._top_k}
+        request = {"tokens": [*sample.prompt, *sample.reply], "count": len(sample.reply), "top_k": self._top_k}
         rows = array_from_text(await self._pools[source].ask("logprobs", request))
         if not np.isfinite(rows["logprob"]).all():
             raise RunError(f"the teacher of the source {source} gave log-probs that are not finite; check its weights")

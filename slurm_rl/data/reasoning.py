@@ -30,6 +30,13 @@ class ReplyDecoder:
         self.tags = [text for text in special.values() if text in paired or OPENS.match(text) or CLOSES.match(text)]
         self._dropped = {token for token, text in special.items() if text not in self.tags}
 
+    def for_reward(self, prompt: list[int], tokens: list[int], own: str) -> str:
+        """A reply's text, after the part of it that the prompt holds. `own` is the user's `data.prefill`."""
+        if not (prefill := self.prefill(prompt, own)):
+            return self.decode(tokens)
+        text = self.decode_after(prompt, tokens)
+        return prefill + text if own else with_prefill(prefill, text)
+
     def decode(self, tokens: list[int]) -> str:
         if not self.tags:
             return self._tokenizer.decode(tokens, skip_special_tokens=True)

@@ -53,7 +53,7 @@ class Transcriber:
             hidden, tools = self._encoder.hide(chat[0] + chat[1], example.tools)
             tokens = self._encoder.encode_rendered(self._encoder.render_chat(hidden, tools, opening_reply=False))
         else:
-            tokens = (sample := self._of_text(example, str(reply))).prompt + sample.reply
+            tokens = (sample := self._of_text(example, str(reply))).prompt + list(sample.reply)
         while tokens[1:] and tokens[-1] == self._padding:
             tokens.pop()
         return tokens
@@ -86,10 +86,10 @@ class Transcriber:
             if samples and before.startswith(seen):
                 last, between = samples.pop(), self._after(seen, before[len(seen) :])
                 mask = (last.loss_mask or [True] * len(last.reply)) + [False] * len(between) + [True] * len(own)
-                samples.append(TrainingSample(last.prompt, last.reply + between + own, [], mask))
+                samples.append(TrainingSample(last.prompt, [*last.reply, *between, *own], [], mask))
             else:
                 samples.append(TrainingSample(self._encoder.encode_rendered(before), own, []))
-            if images := self._encoder.placed((prompt + reply)[:at], samples[-1].prompt + samples[-1].reply):
+            if images := self._encoder.placed((prompt + reply)[:at], [*samples[-1].prompt, *samples[-1].reply]):
                 samples[-1] = replace(samples[-1], images=images)
             seen = before + written
         return samples

@@ -14,7 +14,7 @@ from slurm_rl.config.placement import place
 from slurm_rl.config.section import merge
 from slurm_rl.errors import InputError
 from slurm_rl.generator import compat
-from slurm_rl.models import hosted, load_spec, trained_spec
+from slurm_rl.models import hosted, load_spec, trained_spec, trained_vision
 from slurm_rl.models.folder import FP8_BLOCK, read_json
 from slurm_rl.models.layout import quantized
 from slurm_rl.models.spec import ModelSpec
@@ -38,6 +38,8 @@ def vllm_arguments(program: Program, port: int) -> Any:
     ]:
         if used and compat.DEVICE == "cpu":
             raise InputError(f"{key}: vLLM has this on GPUs only; remove it")
+    if compat.DEVICE == "cpu" and (vision := trained_vision(program.inputs.model, config)) and vision.bidirectional:
+        raise InputError("model.name: only on a GPU does vLLM let this model's image tokens see each other; use one")
     defaults = {
         **compat.default_options(parser, spec, colocated=placement.colocated, fp8=precision == "fp8"),
         **(_fitted_options(program, spec) if compat.DEVICE == "cuda" else {}),

@@ -8,22 +8,22 @@ import json
 import uuid
 from contextlib import aclosing
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedTokenizerFast
 from vllm.inputs.engine import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+from slurm_rl.data.reasoning import ReplyDecoder
 from slurm_rl.generator import images as kept_images
 from slurm_rl.generator import scoring
 from slurm_rl.generator.guard import Guard
 from slurm_rl.generator.scheduler import PLAIN_REPLY, WHOLE_REPLY
-from slurm_rl.models.folder import load_tokenizer
 from slurm_rl.runtime.program import Program
-from slurm_rl.types import array_as_text
+from slurm_rl.types import array_as_text, reply_as_bytes
 
 
 class Front(Guard):
@@ -50,18 +50,30 @@ async def _dispatch(app: Any, scope: Any, receive: Any, send: Any) -> None:
     await asyncio.wait([reply, listening], return_when=asyncio.FIRST_COMPLETED)
     listening.cancel()
     if not reply.cancel():  # which frees the GPU of a request that nobody waits for
-        await Response(json.dumps(reply.result()), media_type="application/json")(scope, receive, send)
+        binary = isinstance(result := reply.result(), bytes)
+        kind = "application/octet-stream" if binary else "application/json"
+        await Response(result if binary else json.dumps(result), media_type=kind)(scope, receive, send)
 
 
 async def _generate(
-    engine: Any, prompt: list[int], sampling: dict[str, Any], salt: str, images: list[list[int]] | None = None
-) -> dict[str, Any]:
+    engine: Any,
+    prompt: list[int],
+    sampling: dict[str, Any],
+    salt: str,
+    prefill: str | None,
+    images: list[list[int]] | None = None,
+) -> bytes | dict[str, Any]:
     if images and await kept_images.lacking(engine, [key for key, *_ in images]):
         return {"missing": True}
     given = kept_images.prompt_input(prompt, images, salt) if images else tokens_input(prompt, cache_salt=salt)
+    answer = await (_generate_until if sampling.get("stop") else _generate_whole)(engine, given, sampling)
+    text = "" if prefill is None else _decoder().for_reward(prompt, answer["tokens"], prefill)
+    return reply_as_bytes(**answer, text=text)
+
+
+async def _generate_whole(engine: Any, given: Any, sampling: dict[str, Any]) -> dict[str, Any]:
     plain = sampling.keys() <= {"max_tokens", "temperature", "stop_token_ids", "seed"}
-    if stops := sampling.pop("stop", None):
-        return await _generate_until(engine, given, sampling, stops)
+    sampling.pop("stop", None)
     whole = {"output_kind": RequestOutputKind.FINAL_ONLY, "flat_logprobs": True, "detokenize": False}
     settings = SamplingParams(**sampling, **whole, logprobs=0, skip_clone=True)
     kind = PLAIN_REPLY if plain else WHOLE_REPLY
@@ -73,8 +85,9 @@ async def _generate(
     return answer | {"logprobs": output.logprobs.logprobs[:] if output.logprobs else []}
 
 
-async def _generate_until(engine: Any, prompt: Any, sampling: dict[str, Any], stops: list[str]) -> dict[str, Any]:
-    """Streams a reply, and ends it with the token that completes one of these strings."""
+async def _generate_until(engine: Any, prompt: Any, sampling: dict[str, Any]) -> dict[str, Any]:
+    """Streams a reply, and ends it with the token that completes one of the strings under `stop`."""
+    stops = sampling.pop("stop")
     settings = SamplingParams(**sampling, output_kind=RequestOutputKind.DELTA, detokenize=False, logprobs=0)
     answer: dict[str, Any] = {"tokens": [], "logprobs": [], "experts": None}
     stream, tail, longest = DecodeStream(prompt["prompt_token_ids"][-4:], False), "", max(map(len, stops))
@@ -84,7 +97,7 @@ async def _generate_until(engine: Any, prompt: Any, sampling: dict[str, Any], st
             for token, logprobs in zip(output.token_ids, output.logprobs or [], strict=True):
                 answer["tokens"].append(token)
                 answer["logprobs"].append(logprobs[token].logprob)
-                tail = tail[-longest:] + (stream.step(_tokenizer(), token) or "")
+                tail = tail[-longest:] + (stream.step(_tokenizer().backend_tokenizer, token) or "")
                 if any(stop in tail for stop in stops):
                     return answer | {"finish_reason": "stop"}
     return answer | {"finish_reason": output.finish_reason}
@@ -92,4 +105,9 @@ async def _generate_until(engine: Any, prompt: Any, sampling: dict[str, Any], st
 
 @cache
 def _tokenizer() -> Any:
-    return load_tokenizer(Path(Program.from_environment().inputs.model))
+    return PreTrainedTokenizerFast.from_pretrained(Program.from_environment().inputs.model)  # as the coordinator's
+
+
+@cache
+def _decoder() -> ReplyDecoder:
+    return ReplyDecoder(_tokenizer())

@@ -3,7 +3,7 @@
 import inspect
 import math
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -23,7 +23,7 @@ class Call:
     source: str
     columns: dict[str, Any]
     replies: list[str]
-    tokens: list[list[int]]
+    tokens: Sequence[Sequence[int]]
     step: int
     steps: int
 
@@ -91,7 +91,7 @@ class Function:
             return {name: [value] * count for name, value in columns.items() if name != "prompt"} | {
                 "prompts": [call.prompt] * count,
                 "completions": [[{"role": "assistant", "content": one}] if chat else one for one in call.replies],
-                "completion_ids": call.tokens,
+                "completion_ids": list(map(list, call.tokens)),
                 "trainer_state": SimpleNamespace(global_step=call.step, max_steps=call.steps),
                 "log_metric": lambda name, value: logged.update(_numbers({name: value})),
                 "log_extra": lambda column, values: None,

@@ -32,7 +32,9 @@ class Score:
 
 
 class Env(Protocol):
-    async def score(self, task: Task, replies: list[str], tokens: list[list[int]], step: int = 0) -> list[Score]:
+    async def score(
+        self, task: Task, replies: list[str], tokens: Sequence[Sequence[int]], step: int = 0
+    ) -> list[Score]:
         """Scores one group's replies, which were begun by the weights of `step`."""
 
     async def start(self) -> None:
@@ -64,7 +66,9 @@ class Rewards:
         self._reported: set[tuple[str, bool]] = set()
         self._failed_groups, self._working = Counter[str](), set[str]()
 
-    async def score(self, task: Task, replies: list[str], tokens: list[list[int]], step: int = 0) -> list[Score]:
+    async def score(
+        self, task: Task, replies: list[str], tokens: Sequence[Sequence[int]], step: int = 0
+    ) -> list[Score]:
         section = self._sources.get(task.source, self._default)
         call = Call(task.prompt, task.answer, task.source, task.columns, replies, tokens, step, self._steps)
         verified = replace(call, answer=task.reference or task.answer)

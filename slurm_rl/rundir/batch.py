@@ -1,5 +1,7 @@
 """The batch file: one data-parallel rank's shard of a step, packed and ready to train on."""
 
+import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -54,15 +56,29 @@ Update = list[Pack]  # one rank's shard of one optimiser step; every rank has as
 
 def write_batch(path: Path, updates: list[Update]) -> None:
     packs = [pack for update in updates for pack in update]
-    whole = Pack.joined(packs)
-    arrays = {_STORED_AS.get(name, name): values for name, values in whole.columns.items()}
-    arrays |= {f"{_PIXELS}{key}": np.frombuffer(content, np.uint8) for key, content in whole.pixels.items()}
+    pixels = {key: content for pack in packs for key, content in pack.pixels.items()}
+    arrays = {_STORED_AS.get(name, name): [getattr(pack, name) for pack in packs] for name in packs[0].columns}
+    arrays |= {f"{_PIXELS}{key}": [np.frombuffer(content, np.uint8)] for key, content in pixels.items()}
     arrays |= {
-        "format": np.array([FORMAT]),
-        "pack_sequences": np.array([len(pack.lengths_S) for pack in packs]),
-        "update_packs": np.array([len(update) for update in updates]),
+        "format": [np.array([FORMAT])],
+        "pack_sequences": [np.array([len(pack.lengths_S) for pack in packs])],
+        "update_packs": [np.array([len(update) for update in updates])],
     }
-    files.write(path, safetensors.numpy.save(arrays), durable=False)  # no later attempt reads it
+    files.write(path, _as_safetensors(arrays), durable=False)  # no later attempt reads it
+
+
+def _as_safetensors(arrays: dict[str, list[np.ndarray]]) -> list[bytes | memoryview]:
+    """The pieces of a file in which each list of arrays is one tensor. The library would copy them twice."""
+    header, pieces, end = {}, list[bytes | memoryview](), 0
+    for name, parts in sorted(arrays.items(), key=lambda item: -item[1][0].itemsize):  # so each is aligned
+        kind, shape = parts[0].dtype, [sum(map(len, parts)), *parts[0].shape[1:]]
+        start, end = end, end + math.prod(shape) * kind.itemsize
+        called = "BOOL" if kind.kind == "b" else f"{kind.kind.upper()}{8 * kind.itemsize}"
+        header[name] = {"dtype": called, "shape": shape, "data_offsets": [start, end]}
+        pieces += [np.ascontiguousarray(part, kind).data for part in parts]
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little"), text, *pieces]
 
 
 def read_batch(path: Path) -> list[Update]:

@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 
-def write(path: Path, content: str | bytes, *, mode: int = 0o666, durable: bool = True) -> None:
+def write(
+    path: Path, content: str | bytes | list[bytes | memoryview], *, mode: int = 0o666, durable: bool = True
+) -> None:
     """Readers see the old file or the whole new one. Only a durable file is whole after a crash of the machine too."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            content = content.encode() if isinstance(content, str) else content
+            file.writelines(content if isinstance(content, list) else [content])
             if durable:
                 file.flush()
                 os.fsync(file.fileno())

@@ -16,6 +16,7 @@ from slurm_rl.coordinator.episodes import Limits, RolloutRunner
 from slurm_rl.coordinator.pool import Pool
 from slurm_rl.coordinator.summary import FailureWatch
 from slurm_rl.coordinator.validation import Validator
+from slurm_rl.data.reasoning import ReplyDecoder
 from slurm_rl.data.tasks import Task
 from slurm_rl.errors import RunError
 from slurm_rl.rewards.scoring import Rewards, Score
@@ -40,7 +41,7 @@ class Parrot:
     def __init__(self):
         self.groups, self.running, self.asked = 0, 0, []
 
-    async def generate(self, prompt, sampling, images=()):
+    async def generate(self, prompt, sampling, images=(), prefill=None):
         choices = Letters().decode(prompt).split("|")
         text = choices[sum(before is prompt for before, _ in self.asked) % len(choices)]
         self.asked.append((prompt, sampling))
@@ -52,7 +53,7 @@ class Parrot:
         if text == "lost":
             raise RunError("lost")
         tokens = list(text.encode())[: sampling.max_tokens]
-        return Reply(tokens, [0.0] * len(tokens), len(tokens) < len(text), 0)
+        return Reply(tokens, [0.0] * len(tokens), len(tokens) < len(text), 0, text=Letters().decode(tokens))
 
 
 def prompt(text, source="main", **columns):
@@ -168,8 +169,9 @@ def test_a_reward_sees_both_tags_around_the_reasoning(tmp_path, special, asked, 
     (tmp_path / "config.json").write_text('{"eos_token_id": 1}')
 
     class Scripted(Parrot):
-        async def generate(self, prompt, sampling, images=()):
-            return Reply(tokenizer.encode(said, add_special_tokens=False), [], False, 0)
+        async def generate(self, prompt, sampling, images=(), prefill=None):
+            tokens = tokenizer.encode(said, add_special_tokens=False)
+            return Reply(tokens, [], False, 0, text=ReplyDecoder(tokenizer).for_reward(prompt, tokens, prefill))
 
         async def score(self, task, replies, *_):
             got.extend(replies)
@@ -189,8 +191,9 @@ def test_the_space_between_a_prefill_and_its_reply_reaches_the_reward(tmp_path, 
     (tmp_path / "config.json").write_text('{"eos_token_id": 1}')
 
     class Scripted(Parrot):
-        async def generate(self, prompt, sampling, images=()):
-            return Reply([vocabulary[piece] for piece in said], [], False, 0)
+        async def generate(self, prompt, sampling, images=(), prefill=None):
+            tokens = [vocabulary[piece] for piece in said]
+            return Reply(tokens, [], False, 0, text=ReplyDecoder(tokenizer).for_reward(prompt, tokens, prefill))
 
         async def score(self, task, replies, *_):
             assert replies == [seen]

@@ -88,15 +88,16 @@ def root(folders):
 
 
 @functools.cache
-def expected(folder, tower=True):
+def expected(folder, tower=True, dtype=torch.float32):
     """Each chat's log-probs, and the model after one step, by transformers alone."""
-    model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+    processor = AutoProcessor.from_pretrained(folder)
     processor.tokenizer = open_tokenizer(folder)  # for Qwen3.5, AutoTokenizer would rebuild it as another kind
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(tower or "visual" not in name)
     found = []
     for chat, (sample,) in zip(CHATS, (one.samples for one in episodes(folder)), strict=True):
-        given = pictures.inputs(processor, chat)
+        given = pictures.inputs(processor, chat).to(dtype)
         assert given["input_ids"][0].tolist() == sample.prompt + sample.reply
         found.append(pictures.logprobs(model, given)[-len(sample.reply) :][sample.loss_mask or slice(None)])
     terms = [-advantage * (one - one.detach()).exp() for advantage, one in zip(ADVANTAGES, found, strict=True)]
@@ -156,9 +157,11 @@ def test_adapters_learn_from_images_and_leave_the_tower_alone(root, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_bf16_stays_close_to_fp32(root, family):
+def test_bf16_is_about_as_close_to_fp32_as_in_transformers(root, family):
     theirs, result = expected(root / family), torch.load(root / "one" / "results", weights_only=False)[f"bf16 {family}"]
-    torch.testing.assert_close(result["before"], theirs.logprobs, atol=0.06, rtol=0)
+    rounded = expected(root / family, dtype=torch.bfloat16).logprobs
+    ours, usual = ((torch.cat(one) - torch.cat(theirs.logprobs)).abs().mean() for one in (result["before"], rounded))
+    assert ours < 2 * usual
     assert result["metrics"]["grad_norm"] == pytest.approx(theirs.norm, rel=0.05)
 
 

@@ -132,4 +132,4 @@ def inputs(processor, chat, **options):
 def logprobs(model, given):
     """The independent answer: the log-prob of each token but the first."""
     tokens = given["input_ids"][0, 1:]
-    return model(**given, use_cache=False).logits[0, :-1].log_softmax(-1)[range(len(tokens)), tokens]
+    return model(**given, use_cache=False).logits[0, :-1].float().log_softmax(-1)[range(len(tokens)), tokens]

@@ -50,7 +50,7 @@ class Script:
     def __init__(self, words, lines, pause_s=0):
         self.words, self.lines, self.pause_s, self.groups, self.asked, self.turns = words, lines, pause_s, 0, [], {}
 
-    async def generate(self, prompt, sampling, images=()):
+    async def generate(self, prompt, sampling, images=(), prefill=None):
         self.asked.append((prompt, sampling))
         version, turn = len(self.asked) + 4, self.turns.get(sampling.seed - 1, -1) + 1
         self.turns[sampling.seed] = turn

@@ -52,6 +52,8 @@ def train(folder, family, *more):
     "family", ["idefics3", *(pytest.param(one, marks=pytest.mark.long) for one in pictures.FAMILIES[:-1])]
 )
 def test_replicas_follow_a_trained_tower(tmp_path, run, family):
+    if family == "gemma3" and not GPU:
+        pytest.skip("vLLM's attention for a CPU is causal within an image too")
     train(tmp_path, family)
     assert max(errors(run)) < (1.03 if GPU or family == "qwen3_5" else 1.0001)  # BF16, or FP32
     assert command("export", run, tmp_path / "out", "--precision", "fp32").returncode == 0
