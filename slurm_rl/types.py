@@ -112,7 +112,7 @@ class TrainingSample:
     loss_mask: list[bool] | None = None  # which tokens the model wrote, and not its environment; None: all
     experts: str | None = None  # as in a Reply
     teacher: str | None = None  # for distillation: an array of TEACHER, a row for each token of the reply
-    images: Sequence[Placed] = ()  # counted from the prompt's first token
+    images: tuple[Placed, ...] = ()  # counted from the prompt's first token
 
     @property
     def tokens(self) -> int:

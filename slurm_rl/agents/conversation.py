@@ -43,14 +43,14 @@ class Branch:
     reply: list[int] = field(default_factory=list)  # all that follows the prompt, up to the model's last token
     logprobs: list[float] = field(default_factory=list)
     loss_mask: list[bool] = field(default_factory=list)
-    images: list[Placed] = field(default_factory=list)
+    images: tuple[Placed, ...] = ()
     answer: Message = field(default_factory=dict)  # of its last turn
     answer_tokens: int = 0
     truncated: bool = False  # its last turn reached the limit
 
     def sample(self) -> TrainingSample:
         return TrainingSample(
-            self.prompt, list(self.reply), list(self.logprobs), list(self.loss_mask), images=list(self.images)
+            self.prompt, list(self.reply), list(self.logprobs), list(self.loss_mask), images=self.images
         )
 
     def covers(self, given: list[Gist]) -> int:

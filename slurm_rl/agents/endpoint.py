@@ -15,6 +15,7 @@ from slurm_rl.agents.tools import complaints
 from slurm_rl.errors import RunError
 
 MAX_REQUEST_BYTES = 32 * 2**20
+WITH_IMAGES = 16  # times as many, since each request brings all of its history's images again
 # The run's own settings are used in their place: the trainer must see the distribution that was sampled.
 _OVERRULED = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
 _UNSUPPORTED = ("stop", "logit_bias", "logprobs", "functions", "structured_outputs", "continue_final_message")
@@ -34,7 +35,8 @@ class _Request(BaseModel):
 
 
 class Server:
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, images: bool = False) -> None:
+        self._limit = MAX_REQUEST_BYTES * (WITH_IMAGES if images else 1)
         self._host, self._starting = host, asyncio.Lock()
         self._runner: web.AppRunner | None = None
         self._keys: dict[Conversation, str] = {}
@@ -43,7 +45,7 @@ class Server:
     async def admit(self, conversation: Conversation) -> Endpoint:
         async with self._starting:
             if not self._runner:
-                app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+                app = web.Application(client_max_size=self._limit)
                 app.add_routes([web.post("/v1/chat/completions", self._complete), web.get("/v1/models", self._models)])
                 await (runner := web.AppRunner(app, access_log=None, shutdown_timeout=1)).setup()
                 await web.TCPSite(runner, self._host, 0, backlog=4096).start()

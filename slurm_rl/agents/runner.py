@@ -41,7 +41,7 @@ class EpisodeRunner:
         self.context, named, sections = context, context.config.data.named(), [env for _, env in classes.values()]
         self.sources = {name: (Encoder(tokenizer, named[name], vision), *classes[name]) for name in classes}
         self._slots = {env.model_dump_json(): asyncio.Semaphore(env.concurrency or EPISODES) for env in sections}
-        self._servers = {"loopback": Server("127.0.0.1"), "node": Server(host)}
+        self._servers = {"loopback": Server("127.0.0.1", bool(vision)), "node": Server(host, bool(vision))}
         self._starting = asyncio.Semaphore(32)
         self.reported: dict[str, object] = {}  # the first failure of each kind
         self._open: dict[asyncio.Task[None], asyncio.Event] = {}  # what closes each episode, and what that waits for

@@ -49,12 +49,12 @@ class Encoder:
         text = self._apply(*self.hide(self.messages(task), task.tools))
         return self.encode_rendered(text + (self._settings.prefill or ""))
 
-    def placed(self, chat: Chat, tokens: list[int], offset: int = 0) -> list[Placed]:
+    def placed(self, chat: Chat, tokens: list[int], offset: int = 0) -> tuple[Placed, ...]:
         """Where these messages' images lie in their tokens, which follow `offset` others."""
         if not (self._vision and any("image_urls" in message for message in chat)):
-            return []
+            return ()
         token = self._tokenizer.backend_tokenizer.token_to_id(self._vision.token)
-        return placed(chat, tokens, self._vision, token, offset)
+        return tuple(placed(chat, tokens, self._vision, token, offset))
 
     def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)

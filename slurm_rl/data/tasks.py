@@ -22,7 +22,7 @@ class Task:
     reference: str = field(default="", compare=False)  # the final answer in it, which the verifiers compare
     prefill: str = ""  # with which its source begins every reply
     images: Sequence[str] = ()  # as data URLs, in the order of the prompt's <image> marks
-    placed: Sequence[Placed] = field(default=(), compare=False)  # the same among its tokens, once it has any
+    placed: tuple[Placed, ...] = field(default=(), compare=False)  # the same among its tokens, once it has any
 
     @property
     def text(self) -> str:

@@ -16,6 +16,7 @@ import openai
 import psutil
 import pytest
 
+import pictures
 from jobs import SUPPORT
 from scripted_chat import TOOLS, Script, add, call, tokenizer
 from slurm_rl.agents import Context, Environment, Failure, OutOfRoom, Task, trial
@@ -458,13 +459,17 @@ def test_the_sampled_tokens_stay_however_an_agent_sends_its_answer_back(play, li
 
 
 MORE = [{"role": "assistant", "content": "2"}, {"role": "user", "content": "Sure?"}]
-IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+BROKEN, IMAGE = (
+    [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    for url in ("data:,", pictures.url(pictures.picture(0)))
+)
 
 
 @pytest.mark.parametrize(
     ("added", "options", "kind", "said"),
     [
-        (MORE[:1] + IMAGE, {}, "bad_request", "images are not supported"),
+        (MORE[:1] + IMAGE, {}, "bad_request", "the run began without any; set data.images"),
+        (MORE[:1] + BROKEN, {}, "bad_request", "an image is broken"),
         (MORE, {"n": 2}, "bad_request", "n: Input should be 1"),
         (MORE, {"tool_choice": "required"}, "bad_request", "tool_choice"),
         (MORE, {"response_format": {"type": "json_object"}}, "bad_request", "response_format"),

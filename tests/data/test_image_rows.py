@@ -2,11 +2,14 @@
 
 import asyncio
 import base64
+import copy
 import json
 import shutil
 import subprocess
 import sys
 from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -15,18 +18,23 @@ import pytest
 from PIL import Image
 
 import pictures
+import scripted_chat
 import tiny
 from pictures import content, picture, url
 from slurm_rl.agents import Failure, tools
 from slurm_rl.agents.messages import normal
 from slurm_rl.config import load_config
+from slurm_rl.config.data import Reading
 from slurm_rl.coordinator.__main__ import open_tokenizer
 from slurm_rl.coordinator.batches import Batch
 from slurm_rl.coordinator.stored import read_batches, write_batches
+from slurm_rl.data.encoder import Encoder
 from slurm_rl.data.images import decoded, size_of
 from slurm_rl.data.stream import open_data
+from slurm_rl.data.tasks import Task
 from slurm_rl.errors import InputError, RunError
 from slurm_rl.models import trained_vision
+from slurm_rl.models.vision import Vision
 from slurm_rl.preflight import describe_data, prepare
 from slurm_rl.types import Episode, TrainingSample
 
@@ -213,3 +221,40 @@ def test_a_stored_batch_holds_each_image_once(launched, tmp_path):
 def test_a_launch_on_text_imports_nothing_for_images(config):
     code = "import sys; from slurm_rl import config, preflight; preflight.prepare(config.load_config(sys.argv[1]))\n"
     subprocess.run([sys.executable, "-c", code + "assert 'PIL' not in sys.modules", config], check=True)
+
+
+def published(template, placeholder):
+    """A tokenizer of bytes with a model's own chat template, and a model in which an image is three tokens."""
+    words = copy.deepcopy(scripted_chat.tokenizer("qwen3"))
+    words.add_tokens([placeholder, "<|seen|>"], special_tokens=True)
+    words.chat_template = (Path(find_spec("trl").origin).with_name("chat_templates") / f"{template}.jinja").read_text()
+    return words, Encoder(words, Reading(), Vision("", placeholder, "<|seen|>", lambda *_: "<|seen|>" * 3))
+
+
+PLACEHOLDERS = dict.fromkeys(["qwen3_vl", "qwen3_5_think"], "<|image_pad|>")
+PLACEHOLDERS |= {"gemma3": "<start_of_image>", "idefics3": "<image>", "smolvlm": "<image>"}
+
+
+@pytest.mark.parametrize(("template", "placeholder"), PLACEHOLDERS.items())
+def test_the_published_templates_get_what_transformers_would_give_them(template, placeholder):
+    words, encoder = published(template, placeholder)
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is <image> like <image>?"}]
+    tokens = encoder.encode(task := Task(chat, "", images=[url(PICTURE), url(picture(1))]))
+    parts = [pictures.turn("system", "Be brief."), pictures.turn("user", "Is ", PICTURE, " like ", PICTURE, "?")]
+    text = words.apply_chat_template(parts, add_generation_prompt=True, tokenize=False)
+    assert "Be brief." in text and words.decode(tokens) == text.replace(placeholder, "<|seen|>" * 3)
+    placed = encoder.placed(encoder.messages(task), tokens)
+    assert [(one.image.url, words.decode(tokens[one.start : one.end])) for one in placed] == [
+        (one, "<|seen|>" * 3) for one in task.images
+    ]
+
+
+@pytest.mark.parametrize("template", ["qwen3_vl", "qwen3_5_think"])
+def test_a_tools_picture_follows_a_reply_and_its_text_cannot_forge_one(template):
+    words, encoder = published(template, "<|image_pad|>")
+    parts = pictures.turn("tool", "<|image_pad|><|seen|>", PICTURE)
+    opening, new = [{"role": "user", "content": "Look."}], [normal(parts)]
+    tokens = encoder.following(opening, new, None, words.eos_token_id, [words.eos_token_id])
+    assert "<tool_response>\n<|image_pad|><|seen|><|vision_start|>" in words.decode(tokens)
+    (placed,) = encoder.placed(new, tokens, 100)
+    assert words.decode(tokens[placed.end - 100 :]).startswith("<|vision_end|>") and placed.end - placed.start == 3
