@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import hub
 import peft_adapters
 import tiny
-from jobs import command, errors, metrics, pretend_a_checkpoint, succeed
+from jobs import command, errors, metrics, pretend_a_checkpoint, succeed, unpack_stored
 from slurm_rl import preflight
 from slurm_rl.cli import main
 from slurm_rl.config import load_config
@@ -125,6 +125,11 @@ def test_an_adapter_on_the_hub_is_fetched_without_its_other_files(save, config, 
     assert main(["check", str(config), "--offline", *given]) == 0
 
 
+def test_a_run_without_lora_has_no_adapter_to_export(tmp_path, capsys):
+    words = ["export", unpack_stored(tmp_path), tmp_path / "out", f"--model={tmp_path / 'model'}", "--adapter"]
+    assert main(list(map(str, words))) == 2 and "has no trainer.lora" in capsys.readouterr().err
+
+
 @pytest.mark.long
 def test_a_whole_run_starts_from_an_adapter_continues_branches_and_exports_it(save, config, models, run, tmp_path):
     adapter = save(target_modules=["q_proj", "k_proj", "up_proj"], use_rslora=True, rank_pattern={"k_proj": 2})
@@ -145,3 +150,21 @@ def test_a_whole_run_starts_from_an_adapter_continues_branches_and_exports_it(sa
         for one in (merged, peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out"))
     ]
     torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+
+
+@pytest.mark.long
+def test_an_evaluation_before_training_includes_the_adapter(save, config, models, run):
+    adapter = save(model=peft_adapters.base("llama", models["untied"]), target_modules="all-linear", lora_alpha=32)
+    given = [f"model.name={models['untied']}", f"trainer.lora.adapter={adapter}", f"run_dir={run}"]
+    done = command("eval", config, *given, f"data.validation={config.parent}/digits.jsonl", "validation.temperature=0")
+    assert done.returncode == 0, done.stderr
+    rows = map(json.loads, (run / "results" / "step_0.jsonl").read_text().splitlines())
+    plain = greedy_replies(base := peft_adapters.base("llama", models["untied"]))
+    assert sorted(row["reply"].strip() for row in rows) == greedy_replies(peft_adapters.load(base, adapter)) != plain
+
+
+def greedy_replies(model):
+    words = tiny.tokenizer()
+    prompts = torch.tensor([words.encode(f"<user> say {digit} <assistant>") for digit in range(4)])
+    replies = model.generate(input_ids=prompts, max_new_tokens=3, do_sample=False, pad_token_id=tiny.EOS)
+    return sorted(words.batch_decode(replies[:, prompts.shape[1] :], skip_special_tokens=True))
