@@ -91,17 +91,17 @@ def test_a_request_in_flight_goes_on_with_the_new_weights(rig, update):
     running = rig.wait(start())
     rig.sync(b, update)
     (reply,) = rig.all(running)
-    ours = torch.tensor(reply.logprobs)
-    is_a, is_b = ((ours - tiny.reply_logprobs(one, prompt, reply.tokens)).abs() < 1e-4 for one in (a, b))
+    ours, written = torch.tensor(reply.logprobs), list(reply.tokens)
+    is_a, is_b = ((ours - tiny.reply_logprobs(one, prompt, written)).abs() < 1e-4 for one in (a, b))
     cut = int(is_a.cumprod(0).sum())
     assert 0 < cut < len(ours) - 1, "the sync did not fall within the request"
     if update == "recompute":
         assert is_b[cut:].all()
     else:
-        tokens = torch.tensor([prompt + reply.tokens])
+        tokens = torch.tensor([prompt + written])
         cache = a(tokens[:, : len(prompt) + cut - 1]).past_key_values
         logits = b(tokens[:, len(prompt) + cut - 1 : -1], past_key_values=cache).logits[0]
-        mixed = logits.log_softmax(-1)[range(len(logits)), reply.tokens[cut:]]
+        mixed = logits.log_softmax(-1)[range(len(logits)), written[cut:]]
         assert ours[cut:].tolist() == pytest.approx(mixed.tolist(), abs=1e-4) and not is_b[cut:].all()
     rig.assert_serves(b)  # a new request uses nothing that the old weights left
 
@@ -118,7 +118,8 @@ def test_an_episode_keeps_the_sampled_ids_where_their_text_would_encode_otherwis
     assert any(tokenizer.encode(tokenizer.decode(one, skip_special_tokens=True))[1:] != one for one in replies)
     for episode in group:
         (one,) = episode.samples
-        assert one.logprobs == pytest.approx(tiny.reply_logprobs(llama, one.prompt, one.reply).tolist(), abs=1e-4)
+        theirs = tiny.reply_logprobs(llama, list(one.prompt), list(one.reply))
+        assert list(one.logprobs) == pytest.approx(theirs.tolist(), abs=1e-4)
         assert tiny.EOS not in one.reply[:-1] and episode.truncated == (one.reply[-1] != tiny.EOS)
     assert {one.truncated for one in group} == {True, False}
 

@@ -83,8 +83,8 @@ class Rig:
     def assert_serves(self, llama, temperature=1.0):
         sampling = Sampling(8, temperature, [], seed=1)
         for reply in self.all(replica.generate(PROMPT, sampling) for replica in self.replicas):
-            theirs = tiny.reply_logprobs(llama, PROMPT, reply.tokens, temperature).tolist()
-            assert reply.logprobs == pytest.approx(theirs, abs=1e-4)
+            theirs = tiny.reply_logprobs(llama, PROMPT, list(reply.tokens), temperature).tolist()
+            assert list(reply.logprobs) == pytest.approx(theirs, abs=1e-4)
 
     def groups(self, names, seed=0, limits=Limits(256, 6), prompt=PROMPT[:4], samples=4):  # noqa: B008
         async def play():
