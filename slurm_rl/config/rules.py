@@ -131,6 +131,9 @@ def _validation(config: Config) -> Problems:
 def _images(config: Config) -> Problems:
     if config.trainer.train_tower and config.trainer.lora:
         yield "trainer.train_tower", "does not go with trainer.lora; remove one of them"
+    for name in ("mm_device_do_normalize", "mm_processor_cache_gb", "language_model_only", "skip_tokenizer_init"):
+        if config.data.images and name in config.generator.vllm:
+            yield f"generator.vllm.{name}", "is set by slurm_rl; remove it (the replicas must see the trainer's pixels)"
     if config.data.images and (config.algorithm.distillation or config.algorithm.trains_scores):
         blind = "a teacher" if config.algorithm.distillation else "a reward model"
         yield "data.images", f"{blind} would not see the images; to train on the text alone, set it to false"

@@ -46,6 +46,7 @@ def with_tower(spec: ModelSpec, vision: Vision, folder: Path) -> ModelSpec:
     # Requests bring their pixels ready, so vLLM needs its processor only to size its buffers.
     options = {"skip_tokenizer_init": False, "mm_processor_cache_gb": 0, "limit_mm_per_prompt": {"video": 0}}
     options |= {"language_model_only": False, "mm_processor_kwargs": vision.processor or None}
+    options |= {"mm_device_do_normalize": False}  # or later releases normalise Qwen's pixels a second time
     return replace(
         spec,
         weights=(spec.weights[0], *tower, *spec.weights[1:]),
