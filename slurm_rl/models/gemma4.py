@@ -9,6 +9,7 @@ from dataclasses import replace
 from slurm_rl.models import rope
 from slurm_rl.models.blocks import Layer, Settings, decoder, heads, mixture
 from slurm_rl.models.spec import Head, ModelSpec, Norm, Shape, Weight
+from slurm_rl.models.vision import TEXT_ONLY
 
 MODEL_TYPES = ["gemma4", "gemma4_text", "gemma4_unified"]
 
@@ -59,6 +60,9 @@ def describe(whole: Settings) -> ModelSpec:
         "global_head_dim": size,
         "num_global_key_value_heads": groups,
     }
+    options: Settings = TEXT_ONLY | {"hf_overrides": {"text_config": told}} if towers else {"hf_overrides": told}
+    if keys_from:  # it would insist on the norms of keys that are never made, which transformers does not save
+        options |= {"load_format": "dummy"}
     spec = decoder(
         hf | {"rope_parameters": hf["rope_parameters"]["sliding_attention"]},
         attention,
@@ -75,7 +79,7 @@ def describe(whole: Settings) -> ModelSpec:
         fused_experts="stacked",
         spare="|".join(unused + [r"^model\.(vision_|audio_|embed_vision|embed_audio)"] * towers) or None,
         unquantized=".",
-        vllm={"language_model_only": True, "hf_overrides": {"text_config": told}} if towers else {"hf_overrides": told},
+        vllm=options,
     )
     ropes = [rope.settings({"rope_parameters": one}) for one in hf["rope_parameters"].values()]
     if any(one["rope_type"] not in ("default", "proportional") for one in ropes):

@@ -1,5 +1,6 @@
 """GiB on the fullest GPU of each role, by part. Experts are taken to get equally many tokens."""
 
+import math
 from collections.abc import Iterator
 
 from slurm_rl.config import Config
@@ -57,6 +58,8 @@ def _stage(config: Config, sizes: Sizes, stage: int, parts: list[Part]) -> Parts
     if count := trainer.recomputed(len(saved)):  # the first layers, whose turn comes when the others' memory is free
         passing = max(passing, 1.5 * max(saved) - sum(saved[count:]))
         saved[:count] = [2 * sizes.spec.transformer["hidden_size"] * rows] * count
+    if stage == 0 and (table := sizes.spec.layers[0].get("per_layer_embedding.weight")):  # its gradient comes whole
+        passing = max(passing, math.prod(table.shape) / parallel.tp * 2 * (1 + fp32))
     if sizes.spec.mamba:  # one stretch of tokens in its backward pass, with some thirty values in FP32 for each feature
         features = sizes.spec.transformer["mamba_num_heads"] * sizes.spec.transformer["mamba_head_dim"]
         passing += min(config.micro_batch_tokens, 4096) * 120 * features / parallel.tp / parallel.cp

@@ -470,7 +470,8 @@ def test_after_each_sync_vllm_equals_a_fresh_load_of_the_export(
 ):
     sent, (model, _) = results(layout, family).weights, exported(root, layout, family, family, tmp_path / "out")
     config = tiny.save_config(tmp_path, tmp_path / "out")
-    with serving(config, [f"generator={{precision: {precision}, {sizes}}}", *with_fault("weigh-buckets")]) as rig:
+    overrides = [f"generator={{precision: {precision}, {sizes}}}", "generator.vllm.load_format=auto"]
+    with serving(config, [*overrides, *with_fault("weigh-buckets")]) as rig:
 
         def reply():
             (one,) = rig.all([rig.replicas[0].generate(PROMPT, Sampling(24, 1.0, [], seed=1))])
