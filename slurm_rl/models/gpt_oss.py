@@ -15,8 +15,9 @@ def describe(given: Settings) -> ModelSpec:
     require(given, attention_bias=True, **fixed)  # vLLM reads none of these
     if not (given.get("rope_scaling") or given.get("rope_parameters")):
         raise KeyError("rope_scaling")
-    hf = {"rope_theta": 150000, "head_dim": 64} | given | fixed | {"attention_bias": False, "hidden_act": "quick_gelu"}
-    hf, experts = hf | {"moe_intermediate_size": hf["intermediate_size"]}, hf["num_local_experts"]
+    hf: Settings = {"rope_theta": 150000, "head_dim": 64, **given, **fixed}
+    hf |= {"attention_bias": False, "hidden_act": "quick_gelu", "moe_intermediate_size": hf["intermediate_size"]}
+    experts = hf["num_local_experts"]
 
     def attention(layer: Layer) -> Iterator[Weight]:
         yield from _with_biases(layer.attention())

@@ -7,7 +7,8 @@ MODEL_TYPES = ["mixtral"]
 
 
 def describe(given: Settings) -> ModelSpec:
-    hf = {"rope_theta": 1e6, "rms_norm_eps": 1e-5} | given | {"moe_intermediate_size": given["intermediate_size"]}
+    hf: Settings = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, **given}
+    hf |= {"moe_intermediate_size": hf["intermediate_size"]}
     experts = hf["num_local_experts"]
     return decoder(
         hf,

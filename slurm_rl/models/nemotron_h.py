@@ -20,7 +20,7 @@ def describe(given: Settings) -> ModelSpec:
         raise ValueError(f"a layer of kind {min(unknown)!r} is not supported; choose another model")
     if not isinstance(given["intermediate_size"], int):
         raise ValueError("MLPs of several widths are not supported; choose another model")
-    hf = {"head_dim": 128, "layer_norm_epsilon": 1e-5} | given | {"num_hidden_layers": len(signs)}
+    hf: Settings = {"head_dim": 128, "layer_norm_epsilon": 1e-5, **given, "num_hidden_layers": len(signs)}
     hf |= {"rms_norm_eps": hf["layer_norm_epsilon"], "hidden_act": hf["mlp_hidden_act"]}
 
     def mixer(layer: Layer) -> Iterable[Weight]:

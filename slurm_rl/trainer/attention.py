@@ -44,7 +44,8 @@ class PackedAttention(torch.nn.Module):
         if (copies := self._cp // math.gcd(self._cp, k_RHD.shape[1])) > 1:  # so that every rank gets whole heads
             k_RHD, v_RHD = (x_RHD.repeat_interleave(copies, dim=1) for x_RHD in (k_RHD, v_RHD))
         q_UHD, k_UHD, v_UHD = map(packing.all_tokens, (q_RHD, k_RHD, v_RHD))
-        return self.of_turned(packing, *_turn(q_UHD, k_UHD, v_UHD, *self.turns(packing), self._latent))
+        cos_UF, sin_UF = self.turns(packing)
+        return self.of_turned(packing, *_turn(q_UHD, k_UHD, v_UHD, cos_UF, sin_UF, self._latent))
 
     def turns(self, packing: Packing) -> tuple[Any, ...]:
         """RoPE's cosines and sines, or None twice."""

@@ -27,7 +27,7 @@ class ScaledRouter(Router):
         self.scale = parameter(config, config.hidden_size, sequence_parallel=True)
         self.per_expert_scale = parameter(config, config.num_moe_experts, sequence_parallel=True)
 
-    def forward(self, hidden: Tensor, *arguments: Any, **named: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def forward(self, hidden: Tensor, *arguments: Any, **named: Any) -> tuple[Tensor, Tensor]:
         normed = rms_norm(hidden, self.scale.shape, self.scale, self.config.layernorm_epsilon)
         weights_TE, is_chosen_TE = super().forward(normed * len(self.scale) ** -0.5, *arguments, **named)
         return weights_TE * self.per_expert_scale, is_chosen_TE

@@ -475,7 +475,7 @@ def test_after_each_sync_vllm_equals_a_fresh_load_of_the_export(
 
         def reply():
             (one,) = rig.all([rig.replicas[0].generate(PROMPT, Sampling(24, 1.0, [], seed=1))])
-            return one.tokens, one.logprobs
+            return list(one.tokens), list(one.logprobs)
 
         fresh = reply()
         gaps = (tiny.reply_logprobs(model, PROMPT, fresh[0]) - torch.tensor(fresh[1])).abs()

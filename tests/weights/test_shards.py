@@ -104,7 +104,7 @@ def test_vllm_serves_the_weights_of_which_each_worker_got_its_shard(tmp_path, fa
         def replies():
             """Several: in BF16, one expert that is chosen otherwise moves all the rest of a reply."""
             found = (rig.wait(rig.replicas[0].generate(PROMPT, Sampling(24, 1.0, [], seed))) for seed in range(1, 9))
-            return [(one.tokens, one.logprobs) for one in found]
+            return [(list(one.tokens), list(one.logprobs)) for one in found]
 
         fresh = replies()
         for seed in 1, 2:  # only the first sync is checked with NaN

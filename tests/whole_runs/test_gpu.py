@@ -137,7 +137,7 @@ def test_decode_graphs_sample_what_vllms_own_steps_do(tmp_path, monkeypatch, fam
             (ours, steady), (theirs, none) = replies(plain), replies(Filtered(**vars(one)) for one in plain)
             assert steady > 100 and none == 0
             gaps = [
-                tiny.reply_logprobs(model, prompt, reply.tokens, one.temperature) - torch.tensor(reply.logprobs)
+                tiny.reply_logprobs(model, prompt, list(reply.tokens), one.temperature) - torch.tensor(reply.logprobs)
                 for prompt, one, reply in zip(prompts, plain, ours, strict=True)
             ]
             same = [(one, other) for one, other in zip(ours, theirs, strict=True) if one.tokens == other.tokens]
@@ -160,7 +160,7 @@ def test_a_replica_spreads_its_experts_over_two_nodes(tmp_path, monkeypatch, ep,
             model = families.model("qwen3_moe", seed, **wider)
             assert max(rig.sync(families.by_expert(model.state_dict()))) < 0.51 * 4 * model.num_parameters()
             (reply,) = rig.all([rig.replicas[0].generate(PROMPT, Sampling(24, 1.0, [], seed=1))])
-            gaps = (tiny.reply_logprobs(model, PROMPT, reply.tokens) - torch.tensor(reply.logprobs)).abs()
+            gaps = (tiny.reply_logprobs(model, PROMPT, list(reply.tokens)) - torch.tensor(reply.logprobs)).abs()
             print(f"median gap {gaps.median():.4f}")
             assert gaps.median() < (0.1 if precision == "fp8" else 0.02)
 
