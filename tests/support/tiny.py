@@ -73,6 +73,7 @@ def episode(prompt, reply, advantage, logprobs=None):
 
 def reply_logprobs(llama, prompt, reply, temperature=1.0):
     """The independent answer: transformers, one sequence at a time."""
+    prompt, reply = list(prompt), list(reply)
     logits = llama(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[range(len(reply)), reply]
 

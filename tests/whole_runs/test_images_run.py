@@ -43,6 +43,9 @@ def train(folder, family, *more):
     overrides = [f"data={json.dumps({'train': None, 'sources': {'plain': {'train': rows}, 'looking': looking}})}"]
     overrides += [f"env.name={folder}/reward.py:score", "steps=4", "recovery.retries=0", "trainer.lr=1e-4"]
     overrides += ["rollout={prompts_per_step: 5, samples_per_prompt: 4, max_new_tokens: 6}"]
+    if family == "qwen3_5":  # beside its config.json, transformers would take our few words for Qwen's own tokenizer
+        pictures.tokenizer(family).save_pretrained(folder / "words")
+        overrides.append(f"generator.vllm.tokenizer={folder / 'words'}")
     succeed(*configured(folder, family), *overrides, *[f"generator.vllm={SHARING}"] * GPU, *more)
     print(family, errors(folder / "run"))
     assert all(row["grad_norm"] > 0 for row in metrics(folder / "run"))
