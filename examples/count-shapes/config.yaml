@@ -2,7 +2,7 @@
 extends: base/grpo
 name: count-shapes
 launcher: local
-steps: 40
+steps: 20
 model: {name: HuggingFaceTB/SmolVLM-256M-Instruct, max_seq_len: 128}
 data:
   train: train.jsonl
@@ -11,6 +11,6 @@ data:
   max_image_tokens: 64
 env: {name: reward.py:score}
 rollout: {prompts_per_step: 24, samples_per_prompt: 8, max_new_tokens: 6}
-validation: {every: 10}
+validation: {every: 20}
 algorithm: {kl_coef: 0}
 trainer: {lr: 5e-6}
