@@ -18,7 +18,7 @@ from slurm_rl.agents.environment import Endpoint, Failure, Message, OutOfRoom
 from slurm_rl.agents.messages import Gist, check_tools, gist, normal
 from slurm_rl.config.env import Env
 from slurm_rl.data.encoder import LONGEST_TOKEN, Encoder
-from slurm_rl.data.images import size_of
+from slurm_rl.data.image_files import size_of
 from slurm_rl.data.reasoning import with_prefill
 from slurm_rl.data.tasks import Chat
 from slurm_rl.errors import RunError

@@ -37,6 +37,8 @@ class Reading(Section):
     is used if the model has one."""
     chat_template_args: dict[str, JsonValue] | None = None
     """Variables for the chat template, such as `{enable_thinking: false}`. One that it does not use is refused."""
+    image_key: Line | None = None
+    """The column of the [images](images.md), if it has none of the usual names."""
     image_folder: Line | None = None
     """The folder from which the relative paths of [images](images.md) count. By default it is the data file's."""
 

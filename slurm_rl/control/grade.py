@@ -41,7 +41,7 @@ def grade_with(config: Config, file: str | None, replies: list[str], source: str
     groups = _of_file(file, env, config, name) if file else _of_data(config, name, replies, rows)
     for task, texts in groups:
         tokens = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else [] for text in texts]
-        call = Call(task.prompt, task.answer, name, task.columns, texts, tokens, 0, config.steps)
+        call = Call(task.prompt, task.answer, name, task.columns, texts, tokens, 0, config.steps, task.images)
         results = [
             function.score(replace(call, answer=task.reference or task.answer) if term.name in VERIFIERS else call)
             for term, function in zip(env.terms, functions, strict=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from slurm_rl.coordinator.pool import Pool
+from slurm_rl.data.images import MARK, attached
 from slurm_rl.data.reasoning import ReplyDecoder
 from slurm_rl.data.tasks import Task, as_turns
 from slurm_rl.models.folder import stop_tokens
@@ -75,7 +76,9 @@ class RolloutRunner:
         texts, tokens = [reply.text for reply in replies], [reply.tokens for reply in replies]
         scores = await self._env.score(task, texts, tokens, min(reply.version for reply in replies))
         asked = {"prompt": self._decoder.shown(prompt, task.placed), "answer": task.answer_text}
-        turns = as_turns(task.prompt)
+        turns = as_turns(
+            attached(as_turns(task.prompt), task.images) if task.images and MARK not in task.text else task.prompt
+        )
         return [
             Episode(
                 [TrainingSample(prompt, reply.tokens, reply.logprobs, experts=reply.experts, images=task.placed)],

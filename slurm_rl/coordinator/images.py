@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import safetensors.numpy
 
-from slurm_rl.data.images import decoded
+from slurm_rl.data.image_files import decoded
 from slurm_rl.errors import RunError
 from slurm_rl.models.vision import Vision
 from slurm_rl.types import Episode, Image, Pixels

@@ -2,7 +2,8 @@
 
 import itertools
 
-from slurm_rl.data.images import MARK, size_of
+from slurm_rl.data.image_files import size_of
+from slurm_rl.data.images import MARK
 from slurm_rl.data.rows import Row
 from slurm_rl.data.tasks import Chat
 from slurm_rl.models.vision import Vision

@@ -12,36 +12,45 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from slurm_rl.data.rows import Row, parse_list
+from slurm_rl.config.data import Reading
+from slurm_rl.data.rows import Row, column_name, parse_list
 from slurm_rl.data.tasks import Chat
 
 MARK = "<image>"  # as verl and LLaVA write it
-COLUMNS = "images", "image"
-MAX_PIXELS, MAX_BYTES = 64 * 10**6, 32 * 2**20
-FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"  # Pillow would read others by running a program
+MAX_BYTES = 32 * 2**20
 
+_COLUMNS = "images", "image", "image_paths", "image_path", "file_name"  # the last is that of a folder's metadata.jsonl
 _URL = "data:image/*;base64,"
 _CHATS = "prompt", "question", "problem", "messages", "conversations", "conversation", "responses_create_params"
 _PARTS = "image", "image_url", "input_image"
 _BASE64 = re.compile(r"iVBORw0K|[/_]9j[/_]|R0lGOD|UklGR|Qk[\w+/-]{40}|SUkqA|TU0AK")  # how those formats begin
-_FILE = re.compile(r"(?i)\.(png|jpe?g|webp|gif|bmp|tiff?)(\?.*)?\s*\Z")
+_FILE = re.compile(r"(?i).{1,500}\.(png|jpe?g|webp|gif|bmp|tiff?)(\?\S*)?\s*")
 
 
 class ImageReader:
     """Takes the images out of rows. Without a `folder`, text never names a file."""
 
-    def __init__(self, folder: str | None = None, prompt_key: str | None = None) -> None:
-        self._folder, self._chats = folder, (*_CHATS, "chosen", "rejected", (prompt_key or "").lower().split(".")[0])
+    def __init__(self, folder: str | None = None, settings: Reading | None = None, *, drops: bool = False) -> None:
+        """If it `drops` them, rows are left with their text alone."""
+        prompt_key, self._key = (settings.prompt_key, settings.image_key) if settings else (None, None)
+        self._chats = *_CHATS, "instruction", "chosen", "rejected", (prompt_key or "").lower().split(".")[0]
+        self._folder, self._drops, self.columns = folder, drops, (self._key.lower(),) if self._key else _COLUMNS
         self.folders: set[str] = set()  # from which it has read files
 
     def take(self, row: Row) -> tuple[Row, list[str]]:
         """The row with a mark for each image in its messages, and those images, or else the ones of its column."""
         parts: dict[str, list[Any]] = {name: [] for name in row if name.strip().lower() in self._chats}
         marked = row | {name: _marked(row[name], found) for name, found in parts.items()}
+        if self._drops:
+            return row | {name: _without_images(marked[name]) for name in parts}, []
         given, *others = [found for found in parts.values() if found] or [[]]
         if any(one != given for one in others):  # the two sides of a pair may both hold the whole chat
             raise ValueError("has different images in two of its columns; only a prompt may have images")
-        listed = _listed(row)
+        listed = self._listed(row)
+        if listed is None:
+            listed = []
+        elif not (listed or given) and any(MARK in str(row[name]) for name in parts):
+            raise ValueError(f"has {MARK} in its text, but no image; add that, or remove the mark")
         if not given:
             return row, list(map(self.url, listed))
         if (wanted := given.count(None)) and wanted != len(listed):
@@ -61,6 +70,18 @@ class ImageReader:
             raise ValueError(f"an image's file has more than {MAX_BYTES // 2**20} MiB; scale it down")
         return _URL + base64.b64encode(content).decode()
 
+    def _listed(self, row: Row) -> list[Any] | None:
+        """What the row's column of images holds, if it has one. An `image` may also be a container's."""
+        if self._key:
+            column_name(row, self._key, (), "name the right one in data.image_key")
+        cells = {name.strip().lower(): value for name, value in row.items()}
+        found = [(name, cells[name]) for name in self.columns if name in cells]
+        for name, value in (item for item in found if item[1]):
+            value = parse_list(value) if isinstance(value, str) and value.startswith("[") else value
+            if self._key or name == "images" or not isinstance(value, str) or looks_like_image(value):
+                return list(value) if isinstance(value, list) else [value]
+        return [] if found else None
+
     def _bytes(self, value: Any) -> bytes:
         if isinstance(value, dict):  # as the datasets library, OpenAI and Qwen's tools write it
             keys = "bytes", "image", "image_url", "url", "path", "base64"
@@ -78,7 +99,7 @@ class ImageReader:
             raise ValueError(f"{value!r:.100} is no image; give {'a path, ' * bool(self._folder)}bytes or a data URL")
         path = os.path.join(self._folder or "", os.path.expanduser(str(value).strip().removeprefix("file://")))
         if not os.path.isfile(path):
-            raise ValueError(f"the image {path[:300]} does not exist; correct the path, or set data.image_folder")
+            raise ValueError(f"the image {path[:300]} does not exist; correct it, data.image_folder or data.image_key")
         self.folders |= {os.path.dirname(os.path.abspath(path)), os.path.dirname(os.path.realpath(path))}
         try:
             with open(path, "rb") as file:
@@ -109,68 +130,21 @@ def attached(chat: Chat, urls: Sequence[str]) -> Chat:
     ]
 
 
-def size_of(url: str, *, verify: bool = False) -> tuple[int, int]:
-    """An image's width and height, as it is to be shown. To `verify` it, all of it is decoded."""
-    with _Decoding(url) as image:
-        (width, height), turned = image.size, _orientation(image) in (5, 6, 7, 8)
-        if verify:
-            image.draft(None, (1, 1))  # a JPEG is then read through at an eighth of its size
-            image.load()
-        return (height, width) if turned else (width, height)
+def looks_like_image(value: Any) -> bool:
+    """Whether a cell, or the first item of its list, is an image's content or ends like the name of its file."""
+    value = value[0] if isinstance(value, list) and value else value
+    value = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
+    text = base64.b64encode(value[:48]).decode() if isinstance(value, bytes) else value
+    return isinstance(text, str) and bool(text.startswith("data:image") or _BASE64.match(text) or _FILE.fullmatch(text))
 
 
-def decoded(url: str) -> Any:
-    """An image in RGB, upright, and on white where it is transparent."""
-    from PIL import Image, ImageOps
-
-    with _Decoding(url) as image:
-        upright = ImageOps.exif_transpose(image) if _orientation(image) else image
-        if upright.mode.startswith("I;16"):  # converting would make all but its darkest 256 values white
-            upright = upright.point(lambda value: value / 257)
-        if not upright.has_transparency_data:
-            return upright.convert("RGB")
-        return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")).convert("RGB")
-
-
-class _Decoding:
-    """Opens an image, and turns whatever Pillow raises about it into a ValueError."""
-
-    def __init__(self, url: str) -> None:
-        self._content = base64.b64decode(url.rpartition(",")[2])
-
-    def __enter__(self) -> Any:
-        from PIL import Image
-
-        try:
-            image = Image.open(io.BytesIO(self._content), formats=FORMATS)
-        except Image.DecompressionBombError:
-            image = None
-        except Exception:  # each format has errors of its own
-            raise ValueError(f"an image is broken, or is none of {', '.join(FORMATS)}; save it again") from None
-        if not image or image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"an image has more than {MAX_PIXELS // 10**6} million pixels; scale it down")
-        return image
-
-    def __exit__(self, _kind: Any, error: BaseException | None, _trace: Any) -> None:
-        if isinstance(error, Exception):
-            raise ValueError(f"an image is broken ({error}); save it again") from None
-
-
-def _orientation(image: Any) -> int | None:
-    """How the camera was held. Pillow allows for that by itself in a TIFF, and would decode a PNG to look for it."""
-    if image.format == "TIFF" or (image.format == "PNG" and "exif" not in image.info):
-        return None
-    return image.getexif().get(0x0112)
-
-
-def _listed(row: Row) -> list[Any]:
-    """What the row's column of images holds. An `image` may also be a container's, which is passed over."""
-    cells = {name.strip().lower(): value for name, value in row.items() if name.strip().lower() in COLUMNS}
-    value = cells.get("images") or cells.get("image") or []
-    value = parse_list(value) if isinstance(value, str) and value.startswith("[") else value
-    if isinstance(value, str) and not cells.get("images"):
-        return [value] if value.startswith("data:") or _BASE64.match(value) or _FILE.search(value[-300:]) else []
-    return list(value) if isinstance(value, list) else [value]
+def _without_images(value: Any) -> Any:
+    """A chat or a text without its marks."""
+    if isinstance(value, dict):
+        return {key: _without_images(one) for key, one in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_images, value))
+    return value.replace(MARK, "") if isinstance(value, str) else value
 
 
 def _marked(value: Any, found: list[Any]) -> Any:

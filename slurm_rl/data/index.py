@@ -38,6 +38,7 @@ class Part:
     kind: Kind = "prompts"
     image_bases: list[str] | None = None  # for each shard, the folder from which paths count; None: no row has an image
     image_folders: list[str] = field(default_factory=list)  # in which its images' files lie
+    drops_images: bool = False  # from the rows' messages, for a run on their text alone
 
     def describe(self) -> str:
         distinct = np.count_nonzero(np.diff(np.sort(self.rows["key"]))) + 1
@@ -57,8 +58,8 @@ class Part:
     def images(self, shard: int, settings: Reading) -> ImageReader | None:
         """What takes the images out of that shard's rows, if any row has one."""
         if self.image_bases is None:
-            return None
-        return ImageReader(settings.image_folder or self.image_bases[shard], settings.prompt_key)
+            return ImageReader(None, settings, drops=True) if self.drops_images else None
+        return ImageReader(settings.image_folder or self.image_bases[shard], settings)
 
     def sample(self, settings: Reading, count: int) -> list[Task]:
         """Up to so many tasks, evenly spread."""

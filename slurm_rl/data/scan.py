@@ -14,7 +14,7 @@ from slurm_rl.data.encoder import LONGEST_TOKEN, Encoder
 from slurm_rl.data.examples import Example, NothingToLearn, example_of, unused_columns
 from slurm_rl.data.forks import forked_map
 from slurm_rl.data.image_scan import ImageScan, Sight
-from slurm_rl.data.images import COLUMNS
+from slurm_rl.data.images import ImageReader
 from slurm_rl.data.layouts import REQUEST, Layout
 from slurm_rl.data.rows import Row
 from slurm_rl.data.shards import PIECE_BYTES, Shard
@@ -60,12 +60,13 @@ def scan(
     """
     layout = Layout("", source, needs_answer=needs_answer, needs_prompt=not multi_turn)
     encoder = tokenizer and _encoder(tokenizer, source, sight.vision if sight else None)
+    image_columns = ImageReader(None, source).columns if sight and not sight.drops else ()
     wraps = (
         multi_turn or source.chat_template is not None or source.system_prompt is not None or source.chat_template_args
     )
 
     def wanted(column: str) -> bool:
-        return layout.reads(column) or bool(sight and column.strip().lower() in COLUMNS)
+        return layout.reads(column) or column.strip().lower() in image_columns
 
     def fits(prompt: str | Chat, tools: list[Row] | None, plain: bool, urls: list[str]) -> bool:
         if not (encoder and prompt and urls):
@@ -76,7 +77,7 @@ def scan(
 
     def scan_piece(number: int, piece: int) -> Scan:
         file, rows, dropped, notes = shards[number].open(source.prompt_key), array("Q"), 0, set()
-        images = ImageScan(sight, number, source.prompt_key, limit) if sight else None
+        images = ImageScan(sight, number, source, limit) if sight else None
         forms, cell_errors = set(FORMS if own_code else ()), 0
         try:
             for start, end, row in file.scan(wanted, piece):
@@ -128,7 +129,7 @@ def scan_examples(
 
     def scan_piece(number: int, piece: int) -> Scan:
         file, rows, dropped, notes = shards[number].open(source.prompt_key), array("Q"), 0, set()
-        useless, images = list[str](), ImageScan(sight, number, source.prompt_key, limit) if sight else None
+        useless, images = list[str](), ImageScan(sight, number, source, limit) if sight else None
         try:
             for start, end, row in file.scan(lambda _: True, piece):
                 try:

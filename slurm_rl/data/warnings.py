@@ -24,7 +24,11 @@ def check_sample(tasks: list[Task], source: Source, env: Env, key: str) -> None:
     for name in () if env.environment else ("image", "video"):
         unseen = (one for one in tasks if f"<{name}>" in one.text and not (name == "image" and one.images))
         if any(one.columns.get(name) or one.columns.get(f"{name}s") for one in unseen):
-            remedy = "use a model that takes images" if name == "image" else "only text and images are supported"
+            remedy = (
+                "use a model that takes images, or set data.images: false"
+                if name == "image"
+                else "only text and images are supported"
+            )
             raise InputError(f"{key}: its prompts refer to {name}s, which the model would not see; {remedy}")
 
 

@@ -115,7 +115,7 @@ class PeftAdapter:
                 found += [Pair(tuple(weight.parts), rank, scale, key, weight.expert, turns) for weight in alike]
             elif in_decoder or not self._is_zero(f"{key}.lora_B.weight"):  # training on text leaves a tower's at zero
                 raise self.refusal(
-                    f"adapts {name}, which is no matrix of attention or an MLP in this model; "
+                    f"adapts {name}, which is no matrix of attention or an MLP in this model (routers stay frozen); "
                     f"if it was made for this model, {_MERGE}"
                 )
         if not found:

@@ -58,7 +58,9 @@ def _attempt(reference: Reference, family: str | None, ranks: Ranks) -> Agreemen
         if not name:
             raise
         theirs, ours = (shapes.get(name, "absent") for shapes in (stored, spec.tensors))
-        return Difference(f"the tensor {name}, which is {theirs} there and {ours} here", 0, -1 - len(names))
+        return Difference(
+            f"the tensor {name}, which is {theirs} in transformers and {ours} in the family", 0, -1 - len(names)
+        )
     return compare(reference, family, ranks)
 
 

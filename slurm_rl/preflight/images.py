@@ -16,7 +16,9 @@ MOST_MOUNTS = 16
 
 def sight_of(config: Config, source: Source, shards: list[Shard], model: Path | None) -> Sight | None:
     """How to check a source's images, or None if the model is not to see any."""
-    if config.data.images is False or (model and not takes_images(model)):
+    if config.data.images is False:
+        return Sight(None, [""] * len(shards), drops=True)
+    if model and not takes_images(model):
         return None
     files = (os.path.abspath(shard.name) if os.path.isfile(shard.name) else shard.paths[0] for shard in shards)
     bases = [source.image_folder or os.path.dirname(file) for file in files]

@@ -104,7 +104,7 @@ def _trials(parts: Iterable[Part], source: Source, steps: int) -> dict[str, list
             replies, origin = trial_replies(task.reference or task.answer_text or "1"), task.columns.get("data_source")
             replies = [prefilled(source.prefill or "", reply) for reply in replies]
             tokens = [[0] * (1 + number) for number in range(len(replies))]
-            call = Call(task.prompt, task.answer, task.source, task.columns, replies, tokens, 0, steps)
+            call = Call(task.prompt, task.answer, task.source, task.columns, replies, tokens, 0, steps, task.images)
             rows = f"the {part.use} rows of the source {part.source}"
             trials[rows if origin is None else f"{rows} with the data_source {origin}"].append(call)
     return {rows: calls[:: math.ceil(len(calls) / TRIAL_ROWS)] for rows, calls in trials.items()}

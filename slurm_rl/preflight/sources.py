@@ -14,6 +14,7 @@ from slurm_rl.data import index
 from slurm_rl.data.fetch import Fetched, fetch_data, files_named, has_splits, is_hub_name
 from slurm_rl.data.folders import is_held_out
 from slurm_rl.data.image_scan import Sight
+from slurm_rl.data.images import looks_like_image
 from slurm_rl.data.index import Part, Use
 from slurm_rl.data.scan import Scan, scan, scan_examples
 from slurm_rl.data.splits import separate
@@ -113,7 +114,7 @@ def _read(config: Config, name: str, use: Use, tokenizer: LightTokenizer | None,
 
 def _with_images(part: Part, found: Scan, sight: Sight | None) -> Part:
     if not sight or found.image_folders is None:
-        return part
+        return replace(part, drops_images=bool(sight and sight.drops))
     return replace(part, image_bases=sight.bases, image_folders=to_mount(found.image_folders))
 
 
@@ -126,7 +127,10 @@ def _about_files(fetched: Fetched, given: str, use: Use) -> list[str]:
     names = [shard.name for shard in fetched.shards if shard.name != given]
     if has_splits(given):
         read = [name.removeprefix(given).lstrip("/") for name in names]
-        lists = {"read from": read, "not read, since they belong to no split:": fetched.unread}
+        lists = {
+            "read from": read,
+            "not read, since they belong to no split:": [name for name in fetched.unread if not looks_like_image(name)],
+        }
     else:
         held_out = [os.path.basename(name) for name in names if use == "train" and is_held_out(name)]
         lists = {"the pattern also trains on files that are named like held-out data:": held_out}

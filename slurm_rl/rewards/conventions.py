@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+from slurm_rl.data.image_files import decoded
+
 _REPLY = ("reply", "response", "completion")
 _TRL_HOOKS = ("trainer_state", "log_metric", "log_extra")
 _GROUND_TRUTH = ("ground_truth", "ground_truths")
@@ -26,6 +28,7 @@ class Call:
     tokens: Sequence[Sequence[int]]
     step: int
     steps: int
+    images: Sequence[str] = ()  # as data URLs
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,11 @@ class Function:
 
     def _offer(self, call: Call, logged: dict[str, float]) -> dict[str, Any]:
         row, count = call.columns, len(call.replies)
+        if call.images and self._style in ("trl", "plain") and (self._open or self._named.keys() & {"images", "image"}):
+            pictures = list(map(decoded, call.images))  # as TRL gives them
+            row = row | {"images": pictures, "image": pictures[0]}
+        elif "images" in self._named:  # a row without any, among rows that have some
+            row = {"images": []} | row
         # An empty answer would be compared with every reply. A column of an alias's name comes first.
         reference = {} if call.answer == "" else {"answer": call.answer}
         aliases = {name: call.answer for name in _GROUND_TRUTH if reference and name in self._named}

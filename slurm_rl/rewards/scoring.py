@@ -70,7 +70,9 @@ class Rewards:
         self, task: Task, replies: list[str], tokens: Sequence[Sequence[int]], step: int = 0
     ) -> list[Score]:
         section = self._sources.get(task.source, self._default)
-        call = Call(task.prompt, task.answer, task.source, task.columns, replies, tokens, step, self._steps)
+        call = Call(
+            task.prompt, task.answer, task.source, task.columns, replies, tokens, step, self._steps, task.images
+        )
         verified = replace(call, answer=task.reference or task.answer)
         workers = self._workers[section.model_dump_json()]
         if not section.terms:

@@ -29,13 +29,14 @@ from slurm_rl.coordinator.__main__ import open_tokenizer
 from slurm_rl.coordinator.batches import Batch
 from slurm_rl.coordinator.stored import read_batches, write_batches
 from slurm_rl.data.encoder import Encoder
-from slurm_rl.data.images import decoded, size_of
+from slurm_rl.data.image_files import decoded, size_of
 from slurm_rl.data.stream import open_data
 from slurm_rl.data.tasks import Task
 from slurm_rl.errors import InputError, RunError
 from slurm_rl.models import trained_vision
 from slurm_rl.models.vision import Vision
 from slurm_rl.preflight import describe_data, prepare
+from slurm_rl.rewards.conventions import Call, Function
 from slurm_rl.types import Episode, TrainingSample
 
 PICTURE = picture(0)
@@ -88,6 +89,7 @@ ROWS = {
     "a datasets column": ({"prompt": "say", "image": PICTURE}, by_datasets),
     "TRL": ({"prompt": user(PLACE, TEXT), "images": [PICTURE]}, by_datasets),
     "a path": ({"Question": "<image> say", "Image": "a.png"}, None),
+    "a folder's metadata": ({"prompt": "say", "file_name": "a.png"}, None),
     "a list in a cell": ({"prompt": "say", "images": "['a.png']"}, None),
     "a data URL": ({"prompt": "say", "images": [url(PICTURE)]}, None),
     "bare base64": ({"prompt": "say", "image": base64.b64encode(content(PICTURE)).decode()}, None),
@@ -116,6 +118,7 @@ BAD = {
     "more than 64 million pixels": {"images": [url(Image.new("1", (9000, 8000)))]},
     "200 times as long": {"images": [url(Image.new("1", (900, 4)))]},
     "of 48 x 40 pixels takes 30 tokens.* data.max_image_tokens": {"images": [url(picture(0, 48, 40))]},
+    "has <image> in its text, but no image": {"prompt": "<image> say", "images": []},
     "7 is no image": {"images": [7]},
 }
 
@@ -154,6 +157,26 @@ def test_paths_count_from_the_image_folder_which_a_container_gets_and_a_lost_fil
 def test_a_run_has_no_tower_for_a_containers_image_or_if_told_so(launched, row, override):
     run, stream, _ = launched([{"prompt": "say"} | row], override)
     assert not run.config().data.images and not stream[0][0].placed
+
+
+@pytest.mark.parametrize(("row", "save"), ROWS.values(), ids=ROWS)
+def test_every_way_to_store_an_image_can_be_trained_on_as_text(launched, row, save):
+    run, stream, tokenizer = launched([row], "data.images=false", save=save)
+    assert tokenizer.convert_ids_to_tokens(stream[0][1]) == ["<s>", "<user>", "say", "<assistant>"]
+    assert not run.config().data.images
+
+
+def test_images_in_an_unusual_column_are_refused_until_it_is_named(launched):
+    rows = [{"prompt": "say", "decoded": PICTURE}]
+    with pytest.raises(InputError, match=r"row 1: its column decoded holds an image.* data\.image_key"):
+        launched(rows, save=by_datasets)
+    assert launched(rows, "data.image_key=decoded", save=by_datasets)[1][0][0].placed
+
+
+def test_a_reward_gets_pillow_images():
+    call = Call("say", "", "", {"images": "['a.png']"}, ["1"], [[1]], 0, 1, [url(PICTURE)])
+    assert Function(lambda reply, images: images[0].size, {})(call, {}) == (40, 24)
+    assert Function(lambda completions, image, **_: [one.size for one in image], {})(call, {}) == [(40, 24)]
 
 
 def test_what_would_not_see_the_images_is_refused(launched, models, model, tmp_path):

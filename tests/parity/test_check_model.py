@@ -72,7 +72,7 @@ MISTAKES = {  # the family, what is made of its description, and the place that 
     "tensor": (
         "qwen3",
         "FAMILIES['llama'](hf)",
-        r"the tensor model\.layers\.0\.self_attn\.k_norm\.weight, which is \(64,\) there and absent here",
+        r"the tensor model\.layers\.0\.self_attn\.k_norm\.weight, which is \(64,\) in transformers and absent in",
     ),
     "gradient": ("deepseek_v3", f"spec{WRONG_GRADIENT}", r"backward pass of layer 3, in .*3\.self_attn\.q_a_layernorm"),
 }
