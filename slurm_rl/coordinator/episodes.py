@@ -76,9 +76,9 @@ class RolloutRunner:
         texts, tokens = [reply.text for reply in replies], [reply.tokens for reply in replies]
         scores = await self._env.score(task, texts, tokens, min(reply.version for reply in replies))
         asked = {"prompt": self._decoder.shown(prompt, task.placed), "answer": task.answer_text}
-        turns = as_turns(
-            attached(as_turns(task.prompt), task.images) if task.images and MARK not in task.text else task.prompt
-        )
+        turns = as_turns(task.prompt)
+        if task.images and MARK not in task.text:
+            turns = as_turns(attached(turns, task.images))  # so that each has its mark
         return [
             Episode(
                 [TrainingSample(prompt, reply.tokens, reply.logprobs, experts=reply.experts, images=task.placed)],
