@@ -65,6 +65,7 @@ def _by_expert(stored: Stored, files: dict[str, Stored]) -> Iterator[tuple[str, 
     """Takes apart a tensor that holds all of a layer's experts.
 
     Those with a bias are gpt-oss's: their gate and up rows take turns, and their matrices are in MXFP4 or transposed.
+    Those of Qwen3-VL are transposed too, which shows in the shapes of the two.
     """
     found = re.fullmatch(r"((.*\.experts)\.(gate_up|down)_proj)(|_bias|_blocks|_scales)", stored.key)
     if not found or len(stored.shape) != {"_bias": 2, "_blocks": 4}.get(found[4], 3):
@@ -78,13 +79,18 @@ def _by_expert(stored: Stored, files: dict[str, Stored]) -> Iterator[tuple[str, 
             yield stored.key, stored  # and is refused by its name
             return
         stored, columns = replace(blocks, scales=scales), [32 * scales.shape[-1]]
-    elif interleaved and not form:
+    elif not form and (interleaved or _are_transposed(files, module)):
         stored, rows, columns = replace(stored, transposed=True), columns[0], [rows]
     shape = rows // len(parts), *columns
     for expert, (number, part) in itertools.product(range(experts), enumerate(parts)):
         first, step = (number, len(parts)) if interleaved else (number * shape[0], 1)
         name = f"{module}.{expert}.{part}_proj.{'bias' if form == '_bias' else 'weight'}"
         yield name, replace(stored, shape=shape, expert=expert, first_row=first, step=step)
+
+
+def _are_transposed(files: dict[str, Stored], module: str) -> bool:
+    first, second = (files.get(f"{module}.{name}_proj") for name in ("gate_up", "down"))
+    return bool(first and second and first.shape[1:] == (second.shape[2], 2 * second.shape[1]))
 
 
 def stored_tensors(folder: Path) -> dict[str, tuple[Path, Shape]]:

@@ -1,21 +1,23 @@
-"""Dense Qwen3-VL: a Qwen3 whose RoPE counts an image's rows and columns, and whose first layers get more of it."""
+"""Qwen3-VL: a Qwen3 whose RoPE counts an image's rows and columns, and whose first layers get more of it."""
 
 import math
-from dataclasses import replace
 
-from slurm_rl.models import rope
-from slurm_rl.models.blocks import Settings, decoder, heads
+from slurm_rl.models import qwen3_moe, rope
+from slurm_rl.models.blocks import Settings, decoder, heads, require
 from slurm_rl.models.spec import ModelSpec
 from slurm_rl.models.vision import TEXT_ONLY, Vision
 
-MODEL_TYPES = ["qwen3_vl"]
+MODEL_TYPES = ["qwen3_vl", "qwen3_vl_moe"]
 TOWER_TENSORS = r"^model\.visual\."
 
 
 def describe(whole: Settings) -> ModelSpec:
     hf = whole["text_config"] | {"tie_word_embeddings": whole.get("tie_word_embeddings", False)}
-    spec = decoder(hf, lambda layer: layer.attention(head_norms=True), prefix="model.language_model.")
-    return replace(spec, spare=TOWER_TENSORS, vllm=TEXT_ONLY)
+    others: Settings = {"prefix": "model.language_model.", "spare": TOWER_TENSORS, "vllm": TEXT_ONLY}
+    if whole["model_type"] == "qwen3_vl_moe":
+        require(hf, norm_topk_prob=True)  # transformers ignores the key, and vLLM does not
+        return qwen3_moe.describe(hf | {"norm_topk_prob": True}, **others, fused_experts="transposed")
+    return decoder(hf, lambda layer: layer.attention(head_norms=True), **others)
 
 
 def vision(whole: Settings, processor: Settings, max_tokens: int | None) -> Vision:

@@ -99,7 +99,8 @@ class ModelSpec:
     unrotated: frozenset[int] = frozenset()  # the layers without RoPE
     by_layer: dict[int, dict[str, Any]] = field(default_factory=dict)  # kv_channels, num_query_groups, softmax_scale
     keys_from: dict[int, int] = field(default_factory=dict)  # layers that attend to an earlier one's keys and values
-    fused_experts: Literal["stacked", "interleaved", None] = None  # if transformers loads experts in no other form
+    # How one tensor holds a layer's experts, if transformers loads them in no other form.
+    fused_experts: Literal["stacked", "transposed", "interleaved", None] = None
 
     @cached_property
     def layers(self) -> list[dict[str, Weight]]:

@@ -22,6 +22,7 @@ def from_mxfp4(bytes_RBN: Tensor, exponents_RB: Tensor) -> Tensor:
 def fused(tensors: Iterable[tuple[str, Tensor]], spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
     """The same tensors, with each layer's experts joined if transformers loads them in no other form."""
     interleaved, filling, missing = spec.fused_experts == "interleaved", dict[str, Tensor](), dict[str, int]()
+    transposed = interleaved or spec.fused_experts == "transposed"
     for name, tensor in tensors:
         if not (found := spec.fused_experts and EXPERT_TENSOR.fullmatch(name)):
             yield name, tensor
@@ -31,10 +32,11 @@ def fused(tensors: Iterable[tuple[str, Tensor]], spec: ModelSpec) -> Iterator[tu
         key = f"{module}.{'_'.join(parts)}_proj{'_bias' * (kind == 'bias')}"
         if key not in filling:
             shape = len(parts) * len(tensor), *tensor.shape[1:]
-            filling[key] = tensor.new_empty(spec.experts, *(shape[::-1] if interleaved else shape))
+            filling[key] = tensor.new_empty(spec.experts, *(shape[::-1] if transposed else shape))
             missing[key] = spec.experts * len(parts)
         own, index = filling[key][int(expert)], parts.index(part)
-        (own.t()[index :: len(parts)] if interleaved else own.chunk(len(parts))[index]).copy_(tensor)
+        own = own.t() if transposed else own
+        (own[index :: len(parts)] if interleaved else own.chunk(len(parts))[index]).copy_(tensor)
         missing[key] -= 1
         if not missing[key]:
             yield key, filling.pop(key)

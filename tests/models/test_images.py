@@ -90,11 +90,11 @@ def root(folders):
 @functools.cache
 def expected(folder, tower=True, dtype=torch.float32):
     """Each chat's log-probs, and the model after one step, by transformers alone."""
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
     processor = AutoProcessor.from_pretrained(folder)
     processor.tokenizer = open_tokenizer(folder)  # for Qwen3.5, AutoTokenizer would rebuild it as another kind
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(tower or "visual" not in name)
+        parameter.requires_grad_((tower or "visual" not in name) and not name.endswith("mlp.gate.weight"))
     found = []
     for chat, (sample,) in zip(CHATS, (one.samples for one in episodes(folder)), strict=True):
         given = pictures.inputs(processor, chat).to(dtype)

@@ -12,11 +12,12 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 
-FAMILIES = ["qwen3_vl", "qwen3_5", "gemma3", "idefics3"]
+FAMILIES = ["qwen3_vl", "qwen3_5", "gemma3", "idefics3", "qwen3_vl_moe"]
 _QWEN = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
 _TILES = [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
 SPECIAL = {
     "qwen3_vl": _QWEN,
+    "qwen3_vl_moe": _QWEN,
     "qwen3_5": _QWEN,
     "gemma3": ["<start_of_image>", "<image_soft_token>", "<end_of_image>"],
     "idefics3": ["<fake_token_around_image>", "<image>", "<global-img>", "<end_of_utterance>", *_TILES],
@@ -75,6 +76,8 @@ def _parts(family, words):
         text["rope_parameters"] = rope | dict(partial_rotary_factor=0.25, mrope_section=[6, 5, 5])
     else:
         tower["deepstack_visual_indexes"] = [0, 1]
+    if family == "qwen3_vl_moe":
+        text |= dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=96, norm_topk_prob=True)
     names = "vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id"
     config = dict(text_config=text, vision_config=tower, **dict(zip(names, ids, strict=True)))
     sizes = dict(size={"shortest_edge": 4 * 64, "longest_edge": 30 * 64}, patch_size=4)
@@ -100,6 +103,9 @@ def save(folder, family):
     processor.save_pretrained(folder)
     tensors = load_file(file := folder / "model.safetensors")  # as published; a new model has shorter names
     tensors = {name.replace("vision_tower.", "vision_tower.vision_model."): one for name, one in tensors.items()}
+    for name in (name for name in tensors if ".experts." in name):  # published with the hidden size first in gate_up
+        if (tensors[name].shape[1] == TEXT["hidden_size"]) == name.endswith("down_proj"):
+            tensors[name] = tensors[name].mT.contiguous()
     save_file(tensors, file, {"format": "pt"})
     return folder
 
