@@ -85,7 +85,12 @@ def _validators(
     unrewarded = [one for one in prompts if (named[one.source].env or config.env).name == "none"]
     own = {name: config.validation_of(name) for name, source in config.data.sources.items() if source.sampling}
     sampler = partial(
-        Validator, runner, settings=config.validation, rollout_temperature=config.rollout.temperature, own=own
+        Validator,
+        runner,
+        settings=config.validation,
+        rollout_temperature=config.rollout.temperature,
+        own=own,
+        images=engines.pool.images,
     )
     found: list[Validates] = []
     if rewarded := [one for one in prompts if one not in unrewarded]:

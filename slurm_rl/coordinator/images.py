@@ -32,8 +32,13 @@ class ImageProcessor:
             return self._known[image]
 
     def submit_all(self, episodes: Iterable[Episode]) -> dict[Image, Future[Pixels]]:
-        placed = (one for episode in episodes for sample in episode.samples for one in sample.images)
-        return {one.image: self.submit(one.image) for one in placed}
+        return {image: self.submit(image) for image in _images(episodes)}
+
+    def forget(self, episodes: Iterable[Episode]) -> None:
+        """Drops the pixels of episodes that are kept for their scores alone."""
+        with self._lock:
+            for image in _images(episodes):
+                self._known.pop(image, None)
 
     def _process(self, url: str) -> Pixels:
         processor = self._processor
@@ -51,3 +56,7 @@ class ImageProcessor:
         return Pixels(
             safetensors.numpy.save(arrays | {"image_grid_thw": grid}), int(grid[0, 2]) // processor.merge_size
         )
+
+
+def _images(episodes: Iterable[Episode]) -> list[Image]:
+    return [one.image for episode in episodes for sample in episode.samples for one in sample.images]

@@ -1,5 +1,6 @@
 """The held-out prompts' reward, before any shaping. Every validation uses the same seeds."""
 
+import asyncio
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,12 +11,15 @@ from typing import Any, Protocol
 from slurm_rl.algorithms.rewards import pass_at
 from slurm_rl.config.schema import Validation
 from slurm_rl.coordinator.episodes import RolloutRunner
+from slurm_rl.coordinator.images import ImageProcessor
 from slurm_rl.coordinator.summary import check_rewards, lowest, reward_figures, scored, show
 from slurm_rl.data.prompts import Prompts
 from slurm_rl.data.tasks import Task
 from slurm_rl.rundir.metrics import SETUP, Row
 from slurm_rl.runtime.concurrency import together
 from slurm_rl.types import Group, Rollout
+
+GROUPS_WITH_IMAGES = 512  # at a time, since their pixels take far more memory than their files
 
 Sampled = list[tuple[Task, list[int], Group]]  # each task with its prompt and its episodes
 
@@ -32,6 +36,7 @@ class Validator:
     settings: Validation
     rollout_temperature: float
     own: Mapping[str, Validation] = field(default_factory=dict)  # of the sources that are sampled otherwise
+    images: ImageProcessor | None = None
 
     async def sample(self) -> Sampled:
         """Generates and scores the replies to all validation prompts."""
@@ -39,11 +44,17 @@ class Validator:
         for prompts in self.sources:
             limit = self.settings_of(prompts[0][0].source).max_prompts
             drawn += [prompts[at] for at in range(len(prompts))[:limit]]
-        calls = []
-        for number, (task, prompt) in enumerate(drawn):
+        room = asyncio.Semaphore(GROUPS_WITH_IMAGES if self.images else len(drawn))
+
+        async def play(number: int, task: Task, prompt: list[int]) -> Group:
             temperature, samples, others = self._sampling(self.settings_of(task.source))
-            calls.append(self.runner.group(task, prompt, samples, temperature, f"validation/{number}", **others))
-        groups = await together(calls)
+            async with room:
+                group = await self.runner.group(task, prompt, samples, temperature, f"validation/{number}", **others)
+            if self.images:
+                self.images.forget(group)
+            return group
+
+        groups = await together(play(number, *one) for number, one in enumerate(drawn))
         check_rewards([episode for group in groups for episode in group], "a validation")
         return [(*task, group) for task, group in zip(drawn, groups, strict=True)]
 

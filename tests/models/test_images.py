@@ -28,7 +28,7 @@ from slurm_rl.data.transcripts import Transcriber
 from slurm_rl.models import load_spec, load_vision
 from slurm_rl.models.folder import check_tensors
 from slurm_rl.models.vision import with_tower
-from slurm_rl.types import Episode, Image
+from slurm_rl.types import Episode, Image, Placed, TrainingSample
 from slurm_rl.weights import export
 
 pytestmark = pytest.mark.engines
@@ -186,5 +186,7 @@ def test_an_image_is_processed_once_while_any_sample_has_it(folders):
     processor = ImageProcessor(folders / "gemma3", load_vision(folders / "gemma3"))
     first = processor.submit(image := Image(pictures.url(WIDE)))
     assert processor.submit(replace(image)) is first
+    processor.forget([Episode([TrainingSample([], [], [], images=(Placed(replace(image), 0, 1),))])])
+    assert (second := processor.submit(image)) is not first
     del image
-    assert processor.submit(Image(pictures.url(WIDE))) is not first
+    assert processor.submit(Image(pictures.url(WIDE))) is not second

@@ -48,7 +48,7 @@ def train(folder, family, *more):
         overrides.append(f"generator.vllm.tokenizer={folder / 'words'}")
     succeed(*configured(folder, family), *overrides, *[f"generator.vllm={SHARING}"] * GPU, *more)
     print(family, errors(folder / "run"))
-    assert all(row["grad_norm"] > 0 for row in metrics(folder / "run"))
+    assert all(row["grad_norm"] > 0 for row in metrics(folder / "run") if row["step"])
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,8 @@ def train(folder, family, *more):
 def test_replicas_follow_a_trained_tower(tmp_path, run, family):
     if family == "gemma3" and not GPU:
         pytest.skip("vLLM's attention for a CPU is causal within an image too")
-    train(tmp_path, family)
+    train(tmp_path, family, f"data.validation={tmp_path / 'digits.jsonl'}", "validation.every=4")
+    assert [row["step"] for row in metrics(run) if "val_reward" in row] == [0, 4]
     assert max(errors(run)) < (1.03 if GPU or family == "qwen3_5" else 1.0001)  # BF16, or FP32
     assert command("export", run, tmp_path / "out", "--precision", "fp32").returncode == 0
     assert not tower(tmp_path / "out").equal(tower(tmp_path / "model"))
