@@ -60,7 +60,7 @@ async def _generate(
     prompt: list[int],
     sampling: dict[str, Any],
     salt: str,
-    prefill: str | None,
+    prefill: str | None = None,
     images: list[list[int]] | None = None,
 ) -> bytes | dict[str, Any]:
     if images and await kept_images.lacking(engine, [key for key, *_ in images]):
