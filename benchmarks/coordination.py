@@ -41,7 +41,7 @@ from slurm_rl.rundir.trainer_commands import CommandChannel, stage_names
 from slurm_rl.runtime import processes
 from slurm_rl.supervisor import node
 from slurm_rl.supervisor.watched import Watched
-from slurm_rl.types import reply_as_bytes
+from slurm_rl.types import REPLY_TYPE, reply_as_bytes
 from slurm_rl.weights.plan import check_offer, plan_buckets
 from slurm_rl.weights.shards import narrowed, shard_of
 
@@ -138,7 +138,7 @@ class Replicas:
             self._all_asked = asyncio.Event()
             await until_idle([self._coordinator, *self._coordinator.children(recursive=True), psutil.Process()])
             self.held.append((time.monotonic() - began, cpu_s(self._coordinator) - used))
-        return web.Response(body=random.choice(self._replies), content_type="application/octet-stream")
+        return web.Response(body=random.choice(self._replies), content_type=REPLY_TYPE)
 
     async def call(self, request: web.Request) -> web.Response:
         receives = b"slurm_rl_receive" in (await request.read())[:100]

@@ -13,6 +13,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 Rollout = dict[str, Any]  # one episode as text, in JSON's types
+REPLY_TYPE = "application/x-slurm-rl-reply"  # of `reply_as_bytes`; an answer without a type counts as octet-stream
 TEACHER = np.dtype([("id", "i4"), ("logprob", "f4")])  # a row has the sampled token, and then the likeliest ones
 
 

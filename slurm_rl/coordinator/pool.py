@@ -14,7 +14,7 @@ import numpy as np
 from slurm_rl.config.schema import WeightUpdate
 from slurm_rl.coordinator.images import ImageProcessor
 from slurm_rl.errors import PeerLost, RunError, Transient
-from slurm_rl.types import Pixels, Placed, Reply, Sampling, reply_from_bytes
+from slurm_rl.types import REPLY_TYPE, Pixels, Placed, Reply, Sampling, reply_from_bytes
 
 
 def open_session(secret: str) -> aiohttp.ClientSession:
@@ -140,7 +140,7 @@ class Replica:
                     if answer.status != 200:
                         kind = PeerLost if answer.status >= 500 or answer.status == 401 else RunError
                         raise kind(f"{self.name} answered /{route} with {answer.status}: {(await answer.text())[:500]}")
-                    if answer.content_type == "application/octet-stream":
+                    if answer.content_type == REPLY_TYPE:
                         return reply_from_bytes(await answer.read())
                     return await answer.json(content_type=None)  # None if it is empty
         except aiohttp.ClientError as error:

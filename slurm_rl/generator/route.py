@@ -23,7 +23,7 @@ from slurm_rl.generator import scoring
 from slurm_rl.generator.guard import Guard
 from slurm_rl.generator.scheduler import PLAIN_REPLY, WHOLE_REPLY
 from slurm_rl.runtime.program import Program
-from slurm_rl.types import array_as_text, reply_as_bytes
+from slurm_rl.types import REPLY_TYPE, array_as_text, reply_as_bytes
 
 
 class Front(Guard):
@@ -51,7 +51,7 @@ async def _dispatch(app: Any, scope: Any, receive: Any, send: Any) -> None:
     listening.cancel()
     if not reply.cancel():  # which frees the GPU of a request that nobody waits for
         binary = isinstance(result := reply.result(), bytes)
-        kind = "application/octet-stream" if binary else "application/json"
+        kind = REPLY_TYPE if binary else "application/json"
         await Response(result if binary else json.dumps(result), media_type=kind)(scope, receive, send)
 
 

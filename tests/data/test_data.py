@@ -309,7 +309,10 @@ def test_a_numeric_answer_is_written_out(tmp_path, number, text):
         ('{"prompt": "a", "reward_model": {}}', "line 1: has no reward_model.ground_truth"),
         (json.dumps({"prompt": "a", "solution": "Think. " * 50}), "worked text without a"),
         (json.dumps({"prompt": str(user("a"))[:-1], "answer": 1}), "a chat that was saved as text"),
-        (json.dumps({"prompt": user([{"type": "input_image"}]), "answer": 1}), "only text is supported"),
+        (
+            json.dumps({"prompt": user([{"type": "input_image"}]), "answer": 1}),
+            "an image needs a model that takes images",
+        ),
         pytest.param("[" * 200_000, "nested too deeply", id="deep"),
         *[
             pytest.param(
