@@ -155,7 +155,7 @@ def test_ports_and_other_back_ends_are_not_among_the_warnings(convert):
         (
             "policy: {megatron_cfg: {peft: {enabled: true, dim: 16, alpha: 32}}}",
             "trainer",
-            dict(lora=dict(rank=16, alpha=32), lr=3e-7),
+            dict(lora=dict(rank=16, alpha=32, adapter=None, digest=None), lr=3e-7),
         ),
         ("data: {dataset_name: DeepScaler}", "validation", dict(samples_per_prompt=16)),
         (
@@ -212,7 +212,7 @@ def test_ports_and_other_back_ends_are_not_among_the_warnings(convert):
         (
             "policy: {megatron_cfg: {enabled: false}, dtensor_cfg: {lora_cfg: {enabled: true, dim: 4, alpha: 8}}}",
             "trainer",
-            dict(lora=dict(rank=4, alpha=8)),
+            dict(lora=dict(rank=4, alpha=8, adapter=None, digest=None)),
         ),
         (
             "data: {_override_: true, train: {dataset_name: OpenMathInstruct-2}, default: {prompt_file: null}}",
