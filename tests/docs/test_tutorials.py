@@ -62,6 +62,7 @@ def test_a_tutorial_shows_its_examples_files_as_they_are(tutorial, language, fil
 
 
 @pytest.mark.engines
+@pytest.mark.long
 def test_the_first_tutorial_leads_from_the_csv_to_a_model_that_answers(tmp_path, models):
     """With a tiny random model, so this tests the commands and not the learning."""
     said, rows = follow("own-task", tmp_path, steps=1, model={"name": str(models["tied"])})

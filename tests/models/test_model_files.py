@@ -48,6 +48,7 @@ def test_a_tied_model_may_store_its_head_only_as_a_copy(model, head):
 
 @pytest.mark.engines
 @pytest.mark.parametrize("stages", [1, pytest.param(2, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_the_generators_head_follows_the_embedding_although_the_files_hold_a_copy(config, run, model, stages):
     store_head(model)
     layout = [f"generator.parallel.pp={stages}", f"generator.gpus_per_node={stages}"]

@@ -35,7 +35,8 @@ from tiny import tensors
 pytestmark = [pytest.mark.engines, pytest.mark.usefixtures("slurm")]
 
 
-@pytest.mark.parametrize("phases", ["train sync generation", pytest.param("all", marks=pytest.mark.long)])
+@pytest.mark.parametrize("phases", ["train sync generation", "all"])
+@pytest.mark.long
 def test_a_run_that_is_warned_in_these_phases_equals_an_unbroken_one(config, run, tmp_path, phases):
     same = [*campaign.recipe(tmp_path), "steps=14", "validation.every=2", "checkpoint.every=2"]
     warnings = {
