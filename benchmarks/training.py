@@ -1,106 +1,51 @@
-"""One trainer rank of a published row, on one GPU: its log-prob passes and updates of a step. Prints JSON.
+"""One trainer rank of a shipped recipe, on one GPU: its log-prob passes and updates of a step. Prints JSON.
 
-python benchmarks/training.py llama-8b|qwen3-30b|head [--ranks 16] [--profile] [--trainer JSON]
+python benchmarks/training.py RECIPE [KEY=VALUE ...] --prompt 127 --reply 1019 [--layers N] [--profile]
 
-The other data-parallel ranks are imagined: this one has its real share of the batch and of Adam's state, and its
-collectives take no time.
+The rank has one pipeline stage's layers, its real share of the batch, the experts and Adam's state, and the micro-batch
+size and recomputation that a job chooses on an H100. Its peers are imagined.
 """
 
 import argparse
-import contextlib
 import json
+import math
 import random
 import tempfile
-from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
-from unittest import mock
 
-import slurm_rl.trainer  # noqa: F401  (adapts Megatron-Core, so it comes first)
-
-# isort: split
+import imagined
 import shapes
 import torch
-import torch.distributed as dist
-from megatron.core.distributed import param_and_grad_buffer
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from traces import by_kind
 
-from slurm_rl.config.algorithm import Algorithm
-from slurm_rl.config.schema import Trainer
+from slurm_rl.config import Config, load_config
+from slurm_rl.config.placement import place
 from slurm_rl.coordinator.packing import pack_batch
+from slurm_rl.planner import memory, timing
+from slurm_rl.planner.search import changed
+from slurm_rl.planner.setting import Setting
+from slurm_rl.planner.sizes import Sizes, known_settings
 from slurm_rl.rundir.batch import Update
 from slurm_rl.trainer import speed
-from slurm_rl.trainer.logprobs import Readout, token_logprobs
 from slurm_rl.trainer.micro_batch import MicroBatch
 from slurm_rl.trainer.packing import shared_lengths
 from slurm_rl.trainer.policy import Policy
-from slurm_rl.trainer.ranks import start_ranks
-from slurm_rl.trainer.shards import Shards
 from slurm_rl.trainer.step import train_step
 from slurm_rl.types import Episode, TrainingSample
 
-ROWS = {  # the shape, its prompts' length, its replies' mean length, and the context
-    "llama-8b": (lambda layers: shapes.LLAMA_8B, 127, 1019, 4096),
-    # Under expert parallelism over 8, a rank holds 16 experts, and gets as many rows for them as it sends out.
-    "qwen3-30b": (lambda layers: shapes.qwen_30b(layers, experts=16), 102, 3196, 4096),
-    "tiny": (lambda layers: shapes.TINY, 4, 8, 32),
-}
+
+def one_stage(config: Config) -> Config:
+    """The same trainer with a single pipeline stage, on that stage's nodes."""
+    parallel = config.trainer.parallel
+    alone = parallel.model_copy(update={"pp": 1, "vpp": 1, "first_stage_layers": None, "last_stage_layers": None})
+    return changed(config, "trainer", parallel=alone, nodes=math.ceil(config.trainer.nodes / parallel.pp))
 
 
-@contextlib.contextmanager
-def imagined_peers() -> Iterator[None]:
-    def faked(make: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *_, backend=None, **named: make(*_[make is start :], backend="fake", **named)
-
-    start, idle = dist.init_process_group, mock.Mock(return_value=None)
-    with (
-        mock.patch.multiple(dist, init_process_group=faked(start), new_group=faked(dist.new_group)),
-        mock.patch.multiple(param_and_grad_buffer, dist_all_gather_func=idle, dist_reduce_scatter_func=idle),
-    ):
-        yield
-
-
-@torch.no_grad()
-def make_up_weights(shards: Shards, _folder: Path) -> None:
-    for shard in shards.all:
-        shard.parameter.normal_(float(shard.parameter.ndim == 1), 0.02)
-
-
-def profile(work: Callable[[], Any]) -> dict[str, Any]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:
-        work()
-        torch.cuda.synchronize()
-    with tempfile.TemporaryDirectory() as folder:
-        recorded.export_chrome_trace(str(trace := Path(folder, "trace.json.gz")))
-        return by_kind(trace)
-
-
-def head_memory() -> dict[str, float]:
-    """16k tokens and 152k words, forward and backward, beside the same with all logits at once."""
-    hidden, weight = (torch.randn(rows, 4096, device="cuda", dtype=torch.bfloat16) for rows in (16384, 152064))
-    weight.mul_(0.02).requires_grad_().main_grad = torch.zeros_like(weight, dtype=torch.float32)
-    targets, result = torch.randint(152064, (16384,), device="cuda"), {}
-    for name, logprobs in {
-        "ours": lambda: token_logprobs(hidden, weight, targets, Readout(152064, 1.0)),
-        "plain": lambda: (hidden @ weight.T).float().log_softmax(1).gather(1, targets[:, None]),
-    }.items():
-        hidden.requires_grad_().grad = None
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        logprobs().sum().backward()
-        result[f"{name}_gb"] = (torch.cuda.max_memory_allocated() - before) / 1e9
-    return result
-
-
-def measure(row: str, layers: int, ranks: int, settings: Trainer, *, profiled: bool) -> dict[str, Any]:
-    (shape, prompt, mean, context), rng = ROWS[row], random.Random(0)
-    settings = settings.model_copy(update={"micro_batch_tokens": (limit := settings.micro_batch_tokens or context)})
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Shards, "load", make_up_weights):
-        shape(layers).save_pretrained(folder)
-        own = start_ranks(FakeStore(), 0, ranks, 0, settings.parallel, 600)
-        policy = Policy(Path(folder), settings, own, 1.0, reference=True)
+def measure(config: Config, setting: Setting, policy: Policy, *, profiled: bool) -> dict[str, Any]:
+    rng, lengths, rollout, limit = random.Random(0), setting.lengths, config.rollout, config.micro_batch_tokens
+    placement, context = place(config), config.model.max_seq_len
 
     def words(count: int) -> list[int]:
         return rng.choices(range(policy.spec.vocab_size), k=count)
@@ -108,61 +53,69 @@ def measure(row: str, layers: int, ranks: int, settings: Trainer, *, profiled: b
     def sample(start: list[int], length: int) -> Episode:
         return Episode([TrainingSample(start, words(length), [-12.0] * length)], advantage=rng.gauss(0, 1))
 
-    def step(updates: list[Update], kl_coef: float = 0.0) -> dict[str, float]:
-        return train_step(policy, updates, Algorithm(kl_coef=kl_coef), 5e-7, context)
+    def step(updates: list[Update]) -> dict[str, float]:
+        figures = train_step(policy, updates, config.algorithm, config.trainer.lr, context)
+        assert not figures["skipped_updates"]
+        return figures
 
     def rows(update: Update) -> int:
         return sum(len(pack.tokens_T) - int(shared_lengths(pack).sum()) for pack in update)
 
-    prompts = [words(prompt) for _ in range(64)]
-    samples = [
-        sample(prompts[at // 32], one) for at, one in enumerate(shapes.reply_lengths(2048, mean, context - prompt))
-    ]
-    shards = pack_batch(samples, 512, ranks, limit)
+    prompts = [words(int(lengths.prompt)) for _ in range(rollout.prompts_per_step)]
+    replies = shapes.reply_lengths(rollout.samples_per_step, lengths.reply, lengths.longest)
+    samples = [sample(prompts[at // rollout.samples_per_prompt], one) for at, one in enumerate(replies)]
+    shards = pack_batch(samples, config.batch_size, placement.data_parallel, limit)
     loads = [list(map(rows, update)) for update in zip(*shards, strict=True)]
     busiest = [max(update, key=rows) for update in zip(*shards, strict=True)]  # all wait for it
     tokens = sum(episode.samples[0].tokens for episode in samples)
 
-    (full,) = pack_batch([sample(words(1), context - 1) for _ in range(8)], 8, 1, limit)
-    step([busiest[0][:5], full[0][:1]], 0.01)  # compiles
-    unshared, figures = [step(full) for _ in range(3)], step(busiest, 0.01)
-    assert not any(one["skipped_updates"] for one in [*unshared, figures])
+    step([busiest[0][:4]])  # compiles
+    figures, peak = step(busiest), torch.cuda.is_available() and speed.peak_flops(torch.cuda.get_device_name())
     parts = {
-        "full packs": lambda: step(full),
-        "one update of the row": lambda: step(busiest[:1]),
-        "its log-probs": lambda: policy.logprobs([MicroBatch.of(pack, own.device) for pack in busiest[0]]),
+        "an update of four micro-batches": lambda: train_step(
+            policy, [busiest[0][:4]], config.algorithm.model_copy(update={"kl_coef": 0.0}), config.trainer.lr, context
+        ),
+        "their log-probs": lambda: policy.logprobs([MicroBatch.of(one, policy.ranks.device) for one in busiest[0][:4]]),
     }
-    peak = torch.cuda.is_available() and speed.peak_flops(torch.cuda.get_device_name())
+    sizes, instant = Sizes.of(policy.spec), replace(setting.trains, peer_rate=math.inf, network_rate=math.inf)
+    planned = *timing.training(config, sizes, instant, lengths)[:2], sum(memory.trainer_memory(config, sizes).values())
+    keys, sharing = ("logprob_s", "train_s", "peak_memory_gib"), placement.trainer.gpus / placement.data_parallel
     return {
-        "layers": shape(layers).num_hidden_layers,
-        "ranks": ranks,
-        "trainer": settings.model_dump(exclude_unset=True),
-        "mfu_of_full_packs": peak and shapes.spread([one["train_flops"] / one["train_s"] / peak for one in unshared]),
-        "mfu_of_the_row": peak and figures["computed_flops"] / figures["train_s"] / peak,
+        "layers": len(sizes.layers),
+        "ranks": placement.trainer.gpus,
+        **{key: figures.get(key) for key in ("micro_batch_tokens", "recomputed_layers", *keys)},
+        "planned": dict(zip(keys, planned, strict=True)),
+        "mfu": peak and figures["computed_flops"] / sharing / figures["train_s"] / peak,
         "tokens_a_step": tokens,
-        **{key: figures.get(key) for key in ("logprob_s", "train_s", "peak_memory_gib")},
-        "gpu_us_a_token": {key: figures[f"{key}_s"] * ranks / tokens * 1e6 for key in ("logprob", "train")},
         "rows_a_token": sum(map(sum, loads)) / tokens,
         "packs_filled": tokens / limit / sum(len(update) for shard in shards for update in shard),
         "imbalance": sum(map(max, loads)) / sum(map(fmean, loads)) - 1,
-        "profile_s": {name: profile(work) for name, work in parts.items()} if profiled else None,
+        "profile_s": {name: imagined.profile(work) for name, work in parts.items()} if profiled else None,
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("row", choices=[*ROWS, "head"])
-    parser.add_argument("--ranks", type=int, default=16)
-    parser.add_argument("--layers", type=int, default=12, help="of qwen3-30b's 48")
-    parser.add_argument("--trainer", type=Trainer.model_validate_json, default=Trainer(), help="a config's section")
+    parser.add_argument("recipe")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--prompt", type=int, required=True, help="a prompt's length")
+    parser.add_argument("--reply", type=int, required=True, help="the replies' mean length")
+    parser.add_argument("--layers", type=int, help="fewer than the stage has")
     parser.add_argument("--profile", action="store_true")
     given = parser.parse_args()
-    with imagined_peers():
-        if given.row == "head":
-            result = head_memory()
-        else:
-            result = measure(given.row, given.layers, given.ranks, given.trainer, profiled=given.profile)
-    print(json.dumps({"gpu": torch.cuda.is_available() and torch.cuda.get_device_name(), "row": given.row} | result))
+    config = load_config(given.recipe, given.overrides)
+    setting, model = Setting.of(config, "H100", given.prompt, given.reply), known_settings(config.model.name)
+    model["num_hidden_layers"] = given.layers or model["num_hidden_layers"] // config.trainer.parallel.pp
+    config = one_stage(setting.fitted(config))
+    trainer = config.trainer
+    with (
+        imagined.first_of(place(config).trainer.gpus, trainer.parallel) as own,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        Path(folder, "config.json").write_text(json.dumps(model))
+        policy = Policy(Path(folder), trainer, own, 1.0, reference=config.algorithm.needs_reference)
+        result = measure(config, setting, policy, profiled=given.profile)
+    print(json.dumps({"gpu": torch.cuda.is_available() and torch.cuda.get_device_name()} | result))
 
 
 if __name__ == "__main__":

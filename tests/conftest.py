@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,8 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 import hosts
 import tiny
 from jobs import ROOT, SUPPORT
+
+sys.modules["fla"] = None  # transformers would take its kernels, even for a model on the CPU
 
 
 @pytest.fixture(scope="session")

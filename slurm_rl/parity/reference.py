@@ -1,6 +1,7 @@
 """The tiny model in transformers, with random weights: its files, its activations and its gradients."""
 
 import json
+import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,9 @@ from torch import Tensor
 from slurm_rl.errors import InputError
 from slurm_rl.models.folder import read_json
 from slurm_rl.parity.shrink import SPECIAL, shrink
+
+# Where flash-linear-attention is installed, transformers takes its kernels, even for a model on the CPU.
+sys.modules["fla"] = None  # type: ignore[assignment]
 
 LENGTH = 80  # more than a window, and than a chunk of a DeltaNet
 MOST_WEIGHTS = 300e6

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -107,9 +108,13 @@ def known_spec(name: str) -> ModelSpec | None:
 
     One whose name only begins so may have another context or shape.
     """
+    return FAMILIES[settings["model_type"]](settings) if (settings := known_settings(name)) else None
+
+
+def known_settings(name: str) -> dict[str, Any]:
+    """What the planner knows of a published model's config.json."""
     known = yaml.safe_load(Path(__file__).with_name("models.yaml").read_text())
-    settings = next((one for pattern, one in known.items() if re.fullmatch(pattern, name.rpartition("/")[2])), None)
-    return settings and FAMILIES[settings["model_type"]](settings)
+    return next((one for pattern, one in known.items() if re.fullmatch(pattern, name.rpartition("/")[2])), {})
 
 
 def _saved(spec: ModelSpec, number: int, *, sparse: bool) -> int:

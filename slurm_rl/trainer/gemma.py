@@ -11,7 +11,7 @@ import torch
 from megatron.core.tensor_parallel import VocabParallelEmbedding
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
-from torch.nn.functional import rms_norm
+from torch.nn.functional import embedding, rms_norm
 
 from slurm_rl.models.spec import ModelSpec
 from slurm_rl.trainer.layers import Norm, WholeLinear, parameter
@@ -29,8 +29,10 @@ class ScaledRouter(Router):
 
     def forward(self, hidden: Tensor, *arguments: Any, **named: Any) -> tuple[Tensor, Tensor]:
         normed = rms_norm(hidden, self.scale.shape, self.scale, self.config.layernorm_epsilon)
-        weights_TE, is_chosen_TE = super().forward(normed * len(self.scale) ** -0.5, *arguments, **named)
-        return weights_TE * self.per_expert_scale, is_chosen_TE
+        return super().forward(normed * len(self.scale) ** -0.5, *arguments, **named)
+
+    def _scaled(self, weights_TK: Tensor, chosen_TK: Tensor) -> Tensor:
+        return weights_TK * embedding(chosen_TK, self.per_expert_scale[:, None]).squeeze(2)
 
 
 class GemmaLayer(TransformerLayer):

@@ -39,20 +39,15 @@ class Mamba(torch.nn.Module):
     def forward(self, hidden: Tensor, packed_seq_params: Packing, **_: Any) -> tuple[Tensor, None]:
         packing, (inner, size, _size), heads = packed_seq_params, self._xbc, self._widths[2]
         rows = packing.all_tokens(self.linear_in(hidden)[0][:, 0].unflatten(1, (-1, sum(self._widths))))
-        projected, starts, own_starts = packing.whole_sequences(rows), packing.cu_seqlens_kv, packing.cu_seqlens_q
-        index_T, sequence_T = _sequences(starts, len(projected))
+        projected = packing.whole_sequences(rows)
         before = projected.new_zeros(self.conv.shape[-1] - 1, *projected.shape[1:])
         state, outputs = before.new_zeros(rows.shape[1], heads, inner // heads, size, dtype=torch.float32), []
-        positions = (index_T - starts[sequence_T]).split(STRETCH)
-        for piece, position_T in zip(projected.split(STRETCH), positions, strict=True):
+        for piece, position_T in zip(projected.split(STRETCH), packing.position_P.split(STRETCH), strict=True):
             inputs = before, piece, position_T, state
             output, state = checkpoint(self._stretch, *inputs, use_reentrant=False, preserve_rng_state=False)
             before = piece[len(piece) - len(before) :]
             outputs.append(output)
-        mixed = torch.cat(outputs)
-        if len(mixed) > len(rows):  # a sequence's own rows are its last
-            index_U, sequence_U = _sequences(own_starts, len(rows))
-            mixed = mixed.index_select(0, index_U + (starts - own_starts)[sequence_U + 1])
+        mixed = packing.own_rows(torch.cat(outputs))
         return self.linear_out(packing.all_heads(mixed).flatten(1)[:, None])
 
     def _stretch(self, before: Tensor, projected: Tensor, position_T: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,9 +96,3 @@ def scan(
     states = torch.einsum("ghnm,mghds->nghds", kept_GHNN, torch.cat([state_GHDS[None], added_NGHDS]))
     recalled_NGHCD = torch.einsum("ncgs,nghds->nghcd", c_NCGS, states[:-1]) * left_NGHC.exp()[..., None]
     return (within_NGHCD + recalled_NGHCD).movedim(3, 1).flatten(0, 1)[:length], states[-1].clone()
-
-
-def _sequences(starts: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The index of each of so many rows, and that of its sequence."""
-    index = torch.arange(count, dtype=starts.dtype, device=starts.device)
-    return index, torch.searchsorted(starts, index, right=True) - 1

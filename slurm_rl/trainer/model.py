@@ -46,8 +46,7 @@ _ACTIVATIONS = {
 
 def build_model(spec: ModelSpec, settings: Trainer, ranks: Ranks) -> list[GPTModel]:
     """This rank's shard of each of its pieces of the pipeline, with weights that are yet to be loaded."""
-    config, parts, parallel = _transformer_config(spec, settings, ranks), _Parts(settings, spec), settings.parallel
-    dispatch.install(settings.megatron)
+    config, parts, parallel = transformer_config(spec, settings, ranks), _Parts(settings, spec), settings.parallel
     counts = parallel.chunks(config.num_layers)
     multiple = math.lcm(128, parallel.tp)  # aligns the largest matrix product, and divides evenly
     models = []
@@ -64,6 +63,8 @@ def build_model(spec: ModelSpec, settings: Trainer, ranks: Ranks) -> list[GPTMod
             share_embeddings_and_output_weights=spec.tied,
             vp_stage=chunk // parallel.pp if parallel.vpp > 1 else None,
         )
+        for layer in (one for one in model.decoder.layers if one.is_moe_layer):
+            dispatch.install(layer.mlp, settings.megatron)
         for attention in (layer.self_attention for layer in model.decoder.layers if config.multi_latent_attention):
             attention.linear_q_down_proj = WholeLinear(config, config.q_lora_rank)
             attention.linear_kv_down_proj = WholeLinear(config, config.kv_lora_rank + config.qk_pos_emb_head_dim)
@@ -169,7 +170,7 @@ def recomputation(settings: Trainer) -> dict[str, Any]:
     return {key: settings.megatron.get(key, value) for key, value in options.items()}
 
 
-def _transformer_config(spec: ModelSpec, settings: Trainer, ranks: Ranks) -> TransformerConfig:
+def transformer_config(spec: ModelSpec, settings: Trainer, ranks: Ranks) -> TransformerConfig:
     parallel = settings.parallel
     bf16 = settings.precision in ("bf16", "fp8") or (settings.precision == "auto" and ranks.device.type == "cuda")
     dtype = torch.bfloat16 if bf16 else torch.float32

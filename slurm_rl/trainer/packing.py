@@ -9,6 +9,7 @@ T tokens of the pack and P with padding; U rows, R = U / cp on this rank; L laye
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -130,6 +131,24 @@ class Packing(PackedSeqParams):
         if len(x_UHD) == len(self.row_P):
             return x_UHD
         return embedding(self.row_P, x_UHD.flatten(1)).unflatten(1, x_UHD.shape[1:])
+
+    def own_rows(self, x_PHD: Tensor) -> Tensor:
+        """The U rows again: the inverse of `whole_sequences`."""
+        return x_PHD if self.lengths == self.own_lengths else x_PHD.index_select(0, self._token_U)
+
+    @cached_property
+    def starts(self) -> tuple[Tensor, Tensor]:
+        """Where each sequence begins among the P tokens, and the last one ends: on the device, and on the host."""
+        return self.cu_seqlens_kv.long(), torch.tensor([0, *self.lengths]).cumsum(0)
+
+    @cached_property
+    def position_P(self) -> Tensor:
+        return to_device(np.concatenate(list(map(np.arange, self.lengths))), torch.int64, self.row_P.device)
+
+    @cached_property
+    def _token_U(self) -> Tensor:
+        own = map(np.arange, (ends := np.cumsum(self.lengths)) - self.own_lengths, ends)
+        return to_device(np.concatenate(list(own)), torch.int64, self.row_P.device)
 
     def all_tokens(self, x_RHD: Tensor) -> Tensor:
         """All U rows, for H / cp of the heads."""

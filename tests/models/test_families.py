@@ -171,6 +171,7 @@ def root(tmp_path_factory, request):
     plan["ep"]["mixed resting"] = SimpleNamespace(**vars(plan["ep"]["mixed"]) | {"rests": True})
     plan["tp"]["fp32 to mixed"] = case("qwen3_5_moe", 0, load="one/qwen3_5_moe", precision="bf16")
     plan["tp"]["granite"] = case("granite", own=str(root / "family.py"))
+    plan["ep"]["megatron's dispatcher"] = case("qwen3_moe", megatron={"moe_token_dispatcher_type": "alltoall"})
     plan["vpp"]["one pack"] = case("llama", micro_batch_tokens=1000)
     plan["one"]["twice"] = case("deepseek_v3", 2)
     plan["all"]["moved"] = case("deepseek_v3", load="ep/deepseek_v3", offload_optimizer=True)
@@ -256,6 +257,10 @@ def test_logprobs_gradients_and_the_weights_that_are_sent_equal_those_of_transfo
 
 def test_the_manuals_own_family_equals_transformers(root, results):
     assert_matches(root, "tp", "granite", results("tp", "granite"), "granite", own=str(root / "family.py"))
+
+
+def test_an_option_for_experts_brings_megatrons_own_dispatcher_with_the_same_gradient(root, results):
+    assert_matches(root, "ep", "megatron's dispatcher", results("ep", "megatron's dispatcher"), "qwen3_moe")
 
 
 def test_an_interleaved_pipeline_trains_on_fewer_packs_than_it_has_stages(root, results):
