@@ -58,7 +58,7 @@ class _Done:
     def wait(self) -> None: ...
 
 
-def _echo(output: Tensor, given: Tensor, **_: Any) -> _Done:
+def _echo(output: Tensor, given: Tensor, *_: Any, **__: Any) -> _Done:
     output.copy_(given[: len(output)])
     return _Done()
 

@@ -2,5 +2,5 @@
 extends: base/qwen3-30b-a3b.yaml
 launcher: {extends: slurm, time: 100}
 placement: colocated
-trainer: {nodes: 4, parallel: {ep: 8}, offload_optimizer: true}  # makes room for gradients in FP32
+trainer: {nodes: 4, parallel: {ep: 8}}
 generator: {parallel: {tp: 2}}

@@ -14,7 +14,7 @@ MATRIX_SHARE, ATTENTION_SHARE, HOPPER_ATTENTION_SHARE = 0.69, 0.185, 0.355  # of
 OTHER_TRAFFIC = 7.5  # bytes that the small kernels move, for each that is saved
 FORWARD = 0.32  # a log-prob pass, of the time of a training pass
 FP8_GAIN = 0.12, 0.24  # the fraction of a training pass, and of a log-prob pass, that FP8 saves
-LAUNCH_S = {False: 0.004, True: 0.012}  # the host's time for a pack in one layer, without experts and with them
+LAUNCH_S = {False: 0.004, True: 0.015}  # the host's time for a pack in one layer, without experts and with them
 DECODE_SHARE, LAYER_S = 0.88, 60e-6  # of the memory's rate; the gaps between a layer's kernels
 HOST_S, REQUEST_S = 0.004, 55e-6  # vLLM's engine, for a step and for each request in it
 FAST_DECODE_S = 35e-6  # what our fast decode path takes off the latter
@@ -99,8 +99,9 @@ def training(config: Config, sizes: Sizes, card: Card, lengths: Lengths) -> tupl
     launch_s = sum(LAUNCH_S[bool(one.experts)] for one in layers)
     in_fp8 = sizes.fp8_fraction(parallel.tp) if trainer.precision == "fp8" else 0.0
     joined, bubble = micro_batches_at_once(config.full_trainer, spec, packs), (parallel.pp - 1) / parallel.vpp
-    pass_s = max(pack_s * (1 - in_fp8 * FP8_GAIN[0]), launch_s) * (packs + bubble)
-    forward_s = FORWARD * max(pack_s * (1 - in_fp8 * FP8_GAIN[1]), launch_s / joined) * (packs + joined * bubble)
+    slower = math.hypot if parallel.ep > 1 else max  # a host that waits for the GPU in each layer cannot run ahead
+    pass_s = slower(pack_s * (1 - in_fp8 * FP8_GAIN[0]), launch_s) * (packs + bubble)
+    forward_s = FORWARD * slower(pack_s * (1 - in_fp8 * FP8_GAIN[1]), launch_s / joined) * (packs + joined * bubble)
 
     dense, experts = memory.trained(config, slowest)
     peers = placement.trainer.gpus // parallel.pp

@@ -1,6 +1,7 @@
 """All that adapts Megatron-Core 0.21 to a CPU, or to running without Transformer Engine."""
 
 import contextlib
+import gc
 import inspect
 import os
 from collections.abc import Callable, Iterator
@@ -47,6 +48,8 @@ def install() -> None:
     # It adds gradients up within the matrix product only through an extension of Apex.
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
     layers._grad_accum_fusion_available = True
+
+    gc.freeze()  # or the GPU waits whenever the collector walks through all that has been imported
 
 
 def adams(optimizer: Any) -> list[Any]:

@@ -48,6 +48,7 @@ def fastest(groups: int, heads: int, key: int, value: int) -> Rule:
     """The fastest form for BF16 that passes its trial. The kernels tune themselves in it, for these sizes."""
     if not torch.cuda.is_available():
         return in_torch
+    log.info("trying flash-linear-attention's kernels, which take minutes to compile the first time")
     try:
         for ours, theirs in zip(
             *(_trial(one, groups, heads, key, value) for one in (in_kernels, in_torch)), strict=True

@@ -13,13 +13,15 @@ from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor
 from torch.nn.functional import embedding, grouped_mm
 
-from slurm_rl.trainer.kernels import add_weight_gradient, fused
+from slurm_rl.trainer.kernels import add_weight_gradient, fused, is_recomputing, unread
 
 # Up to this size, one grouped product is faster than a product for each matrix, which adds its gradient up by itself.
 SMALL_EXPERT = 2**24
 
 
 class Experts(SequentialMLP):
+    only_added = False  # see `dispatch.install`
+
     def named_modules(self, *arguments: Any, **named: Any) -> Iterator[tuple[str, torch.nn.Module]]:
         """Lists the last expert first. Megatron fills its buffers backwards, so there they then lie in order."""
         return reversed(list(super().named_modules(*arguments, **named)))
@@ -40,7 +42,7 @@ class Experts(SequentialMLP):
             product, sizes = _Grouped.apply, (ends_E, on_device_E)
         else:
             product, sizes = _OneByOne.apply, counts_E.tolist()
-        wide = product(hidden_TD, sizes, *first)
+        wide = product(hidden_TD, sizes, False, *first)
         if config.add_bias_linear:
             rows_T = torch.arange(len(wide), dtype=torch.int32, device=wide.device)
             expert_T = torch.searchsorted(ends_E, rows_T, right=True)
@@ -50,7 +52,7 @@ class Experts(SequentialMLP):
         else:
             glu = config.gated_linear_unit, config.activation_func_clamp_value, config.glu_linear_offset
             narrow = _activated(wide, scores_T, config.activation_func, *glu)
-        out = product(narrow, sizes, *second)
+        out = product(narrow, sizes, self.only_added and is_recomputing(), *second)
         if config.add_bias_linear:
             biases = embedding(expert_T, torch.stack([one.linear_fc2.bias for one in self.local_experts]))
             out = torch.addcmul(out, biases, scores_T[:, None].to(out.dtype))
@@ -81,9 +83,11 @@ class _Grouped(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, input_TI: Tensor, sizes: tuple[Tensor, Tensor], *weights_OI: Tensor) -> Tensor:
+    def forward(ctx: Any, input_TI: Tensor, sizes: tuple[Tensor, Tensor], skipped: bool, *weights_OI: Tensor) -> Tensor:
         ctx.save_for_backward(input_TI, *sizes)
         ctx.weights = weights_OI
+        if skipped:
+            return unread(input_TI, len(input_TI), len(weights_OI[0]))
         return grouped_mm(input_TI, _stacked(weights_OI).mT, offs=sizes[0])
 
     @staticmethod
@@ -93,7 +97,7 @@ class _Grouped(torch.autograd.Function):
         _add_where_used(totals_EOI := _stacked(totals), grad_EOI, counts_E)
         if totals_EOI.data_ptr() != totals[0].data_ptr():
             torch._foreach_copy_(totals, totals_EOI.unbind())
-        return grouped_mm(grad_TO, _stacked(weights), offs=ends_E), None, *[None] * len(weights)
+        return grouped_mm(grad_TO, _stacked(weights), offs=ends_E), None, None, *[None] * len(weights)
 
 
 def _stacked(matrices_OI: Sequence[Tensor]) -> Tensor:
@@ -116,9 +120,11 @@ class _OneByOne(torch.autograd.Function):
     """The same by a product for each expert."""
 
     @staticmethod
-    def forward(ctx: Any, input_TI: Tensor, counts: list[int], *weights_OI: Tensor) -> Tensor:
+    def forward(ctx: Any, input_TI: Tensor, counts: list[int], skipped: bool, *weights_OI: Tensor) -> Tensor:
         ctx.save_for_backward(input_TI)
         ctx.counts, ctx.weights = counts, weights_OI
+        if skipped:
+            return unread(input_TI, len(input_TI), len(weights_OI[0]))
         return _one_by_one(input_TI, counts, [one.T for one in weights_OI])
 
     @staticmethod
@@ -126,7 +132,7 @@ class _OneByOne(torch.autograd.Function):
         (input_TI,), grad_TO, counts = ctx.saved_tensors, grads[0].contiguous(), ctx.counts
         for weight, rows, grad in zip(ctx.weights, input_TI.split(counts), grad_TO.split(counts), strict=True):
             add_weight_gradient(rows, grad, weight.main_grad)
-        return _one_by_one(grad_TO, counts, ctx.weights), None, *[None] * len(counts)
+        return _one_by_one(grad_TO, counts, ctx.weights), None, None, *[None] * len(counts)
 
 
 def _one_by_one(left_TI: Tensor, counts: list[int], rights_IO: Sequence[Tensor]) -> Tensor:

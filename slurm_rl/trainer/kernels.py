@@ -34,3 +34,13 @@ def add_weight_gradient(input_TI: Tensor, grad_TO: Tensor, total_OI: Tensor) -> 
         torch.addmm(total_OI, grad_TO.T, input_TI, out_dtype=total_OI.dtype, out=total_OI)
     else:
         total_OI.addmm_(grad_TO.T.to(total_OI.dtype), input_TI.to(total_OI.dtype))
+
+
+def is_recomputing() -> bool:
+    """Whether this forward pass runs within a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def unread(like: Tensor, *shape: int) -> Tensor:
+    """Stands in for a result that nothing depends on. Should something do so, it becomes NaN and not merely wrong."""
+    return like.new_full((), torch.nan).expand(shape)

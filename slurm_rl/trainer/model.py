@@ -64,7 +64,8 @@ def build_model(spec: ModelSpec, settings: Trainer, ranks: Ranks) -> list[GPTMod
             vp_stage=chunk // parallel.pp if parallel.vpp > 1 else None,
         )
         for layer in (one for one in model.decoder.layers if one.is_moe_layer):
-            dispatch.install(layer.mlp, settings.megatron)
+            only_added = not (spec.norm.sandwich or isinstance(layer, GemmaLayer))
+            dispatch.install(layer.mlp, settings.megatron, only_added=only_added)
         for attention in (layer.self_attention for layer in model.decoder.layers if config.multi_latent_attention):
             attention.linear_q_down_proj = WholeLinear(config, config.q_lora_rank)
             attention.linear_kv_down_proj = WholeLinear(config, config.kv_lora_rank + config.qk_pos_emb_head_dim)

@@ -74,6 +74,7 @@ def test_the_first_tutorial_leads_from_the_csv_to_a_model_that_answers(tmp_path,
     assert "{'role': 'assistant', 'content': " in paste(tmp_path, sys.executable, "-c", blocks("own-task", "python")[1])
 
 
+@pytest.mark.long
 @pytest.mark.engines
 def test_the_second_tutorials_model_calls_its_tool_and_gets_rewards_that_vary(tmp_path, smollm):
     small = {"rollout": {"prompts_per_step": 2}, "validation": {"first_step": 1, "max_prompts": 1}}

@@ -64,6 +64,7 @@ def reason(job):
     return set(ask.ask("squeue", "--noheader", f"--jobs={job}", "--format=%r").split())
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("slurm")
 def test_sft_grpo_and_distillation_are_queued_at_once_and_follow_each_other(folder, models):
     sft, grpo, distill = (folder / "runs" / name for name in ("sft", "grpo", "distill"))
