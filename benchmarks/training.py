@@ -48,7 +48,9 @@ def measure(config: Config, setting: Setting, policy: Policy, *, profiled: bool)
     placement, context = place(config), config.model.max_seq_len
 
     def words(count: int) -> list[int]:
-        return rng.choices(range(policy.spec.vocab_size), k=count)
+        return rng.choices(
+            range(policy.spec.vocab_size // config.trainer.parallel.tp), k=count
+        )  # that this rank embeds
 
     def sample(start: list[int], length: int) -> Episode:
         return Episode([TrainingSample(start, words(length), [-12.0] * length)], advantage=rng.gauss(0, 1))

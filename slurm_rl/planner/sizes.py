@@ -123,8 +123,8 @@ def _saved(spec: ModelSpec, number: int, *, sparse: bool) -> int:
     queries, keys = heads * size, shape["num_query_groups"] * size
     if number in spec.recurrent and spec.mamba:  # all between its projections is computed again
         mixing = table["self_attention.linear_in.weight"].shape[0] + table["self_attention.linear_out.weight"].shape[1]
-    elif number in spec.recurrent:  # many intermediate results of each head, in FP32
-        mixing = 52 * shape["linear_num_value_heads"] * shape["linear_value_head_dim"]
+    elif number in spec.recurrent:  # measured
+        mixing = 11 * shape["linear_num_value_heads"] * shape["linear_value_head_dim"]
     elif number not in spec.attending:
         mixing = 0
     elif shape.get("multi_latent_attention"):  # values are padded to the size of keys

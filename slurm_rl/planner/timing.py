@@ -16,6 +16,7 @@ FORWARD = 0.32  # a log-prob pass, of the time of a training pass
 FP8_GAIN = 0.12, 0.24  # the fraction of a training pass, and of a log-prob pass, that FP8 saves
 LAUNCH_S = {False: 0.004, True: 0.015}  # the host's time for a pack in one layer, without experts and with them
 DECODE_SHARE, LAYER_S = 0.88, 60e-6  # of the memory's rate; the gaps between a layer's kernels
+EXPERTS_SLOWER = 1.33  # the time to read the experts' weights, of that for other weights
 HOST_S, REQUEST_S = 0.004, 55e-6  # vLLM's engine, for a step and for each request in it
 FAST_DECODE_S = 35e-6  # what our fast decode path takes off the latter
 DECODE_GRAPHS_S, GRAPHED = 0.0035, 512  # and what our graphs take off the former, up to so many requests
@@ -156,7 +157,7 @@ def burst_s(config: Config, sizes: Sizes, card: Card, lengths: Lengths, requests
         count = requests * fraction
         turns = max(count * memory.sequence_gib(config, sizes, context) / room, count / most, min(count, 1))
         batch = count / turns if turns else 0
-        reading_s = weights * (1 - in_experts * unchosen**batch) / rate
+        reading_s = weights * (1 - in_experts + in_experts * (1 - unchosen**batch) * EXPERTS_SLOWER) / rate
         gpu_s = max(reading_s, 2 * spec.matrix_weights * batch / tp / MATRIX_SHARE / card.flops) + gaps_s
         gpu_s += batch * sizes.cache_bytes(tp, context) * reading / rate
         host_s = HOST_S + eager * layers * EAGER_LAYER_S - (graphed and batch <= GRAPHED) * DECODE_GRAPHS_S

@@ -38,6 +38,7 @@ class Experts(SequentialMLP):
         )
         aligned = first[0].dtype == torch.bfloat16 and not any(size % 8 for size in first[0].shape + second[0].shape)
         ends_E = on_device_E.cumsum(0, dtype=torch.int32)
+        sizes: Any
         if aligned and first[0].numel() <= SMALL_EXPERT and len(hidden_TD):
             product, sizes = _Grouped.apply, (ends_E, on_device_E)
         else:

@@ -1,5 +1,6 @@
 """`slurm-rl plan`, against what one H100 measured and what the published runs show to be possible."""
 
+import dataclasses
 import json
 import math
 import re
@@ -17,6 +18,7 @@ from slurm_rl.models.layout import fp8_fraction, micro_batches_at_once
 from slurm_rl.planner import host, memory, timing
 from slurm_rl.planner.cards import CARDS, cards_in, named_cards, planned_card
 from slurm_rl.planner.duration import duration
+from slurm_rl.planner.setting import Setting
 from slurm_rl.planner.sizes import Sizes, known_spec
 from slurm_rl.rundir.run import RunDir
 
@@ -61,14 +63,32 @@ def test_peak_memory_is_within_a_tenth_of_what_an_h100_measured(model, changes, 
 
 
 def test_times_that_it_was_not_fitted_to_are_within_a_fifth():
-    experts = sizes("Qwen3-30B", num_hidden_layers=12), H100, timing.Lengths(102, 3196, 3994)
-    burst_s = timing.burst_s(llama(), *experts, 128)
     large = sizes("Llama-3.1-8B"), H100, timing.Lengths(127, 1019, 3969)
     recomputing_s = sum(timing.training(llama("trainer.nodes=2 trainer.recompute_activations=true"), *large)[:2])
     config = llama(f"{ALONE} trainer.batch_size=128 rollout.prompts_per_step=32 rollout.samples_per_prompt=16")
     small = config, sizes("Llama-3.1-8B", **ONE_B), H100, timing.Lengths(54, 365, 1024)
     step_s = timing.Phases(*timing.generation(*small), *timing.training(*small)).step_s(config)
-    assert [burst_s, recomputing_s, step_s] == pytest.approx([37.10, 20.99, 8.20], rel=0.2)
+    assert [recomputing_s, step_s] == pytest.approx([20.99, 8.20], rel=0.2)
+
+
+def test_generation_with_experts_takes_what_it_did_on_an_h100():
+    experts = sizes("Qwen3-30B", num_hidden_layers=12), H100, timing.Lengths(102, 3196, 3994)
+    assert timing.burst_s(llama(), *experts, 128) == pytest.approx(37.10, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "lengths", "measured"),
+    [
+        ("grpo-llama-3.1-8b-2n8g-async", (127, 1123), (13.70, 26.24, 72.71)),
+        ("grpo-qwen3-30b-a3b-4n8g", (102, 3196), (8.14, 16.25, 60.39)),
+    ],
+)
+def test_a_recipes_trainer_takes_what_one_of_its_ranks_did_on_an_h100(recipe, lengths, measured):
+    setting = Setting.of(config := load_config(RECIPES[recipe]), "H100", *lengths)
+    config, instant = setting.fitted(config), dataclasses.replace(H100, peer_rate=math.inf, network_rate=math.inf)
+    seconds = timing.training(config, setting.sizes, instant, setting.lengths)[:2]
+    gib = sum(memory.trainer_memory(config, setting.sizes).values())
+    assert (sum(seconds), gib) == pytest.approx((sum(measured[:2]), measured[2]), rel=0.1)
 
 
 def test_steady_steps_are_counted_only_where_vllm_has_whole_graphs():
