@@ -18,6 +18,7 @@ import socket
 import sys
 import tempfile
 import time
+from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -125,20 +126,26 @@ class Replicas:
             logprobs = [-random.expovariate(1) for _ in range(count)]
             tokens = random.choices(range(VOCAB), k=count)
             text = "".join(f" {token % 1000}" for token in tokens)  # about four characters a token, as in English
-            self._replies.append(reply_as_bytes(tokens, logprobs, finish_reason="stop", experts=None, text=text))
+            self._replies.append({"tokens": array("i", tokens), "logprobs": array("f", logprobs), "text": text})
 
-    async def generate(self, request: web.Request) -> web.Response:
-        await request.read()
-        self._asked += 1
-        if self._asked % self._samples:
-            await self._all_asked.wait()
-        else:
+    async def generate(self, request: web.Request) -> web.StreamResponse:
+        """Each reply goes out on its own, in turn with those of the other groups."""
+        count, all_asked = len((await request.json())["samplings"]), self._all_asked
+        self._asked += count
+        if last := not self._asked % self._samples:
             began, used = time.monotonic(), cpu_s(self._coordinator)
-            self._all_asked.set()
+            all_asked.set()
             self._all_asked = asyncio.Event()
-            await until_idle([self._coordinator, *self._coordinator.children(recursive=True), psutil.Process()])
-            self.held.append((time.monotonic() - began, cpu_s(self._coordinator) - used))
-        return web.Response(body=random.choice(self._replies), content_type=REPLY_TYPE)
+        await all_asked.wait()
+        await (response := web.StreamResponse(headers={"Content-Type": REPLY_TYPE})).prepare(request)
+        for index in range(count):
+            if last and index == count - 1:
+                await until_idle([self._coordinator, *self._coordinator.children(recursive=True), psutil.Process()])
+                self.held.append((time.monotonic() - began, cpu_s(self._coordinator) - used))
+            reply = random.choice(self._replies) | {"finish_reason": "stop", "experts": None, "index": index}
+            await response.write(reply_as_bytes(**reply))
+            await asyncio.sleep(0)
+        return response
 
     async def call(self, request: web.Request) -> web.Response:
         receives = b"slurm_rl_receive" in (await request.read())[:100]

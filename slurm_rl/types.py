@@ -2,9 +2,11 @@
 
 import base64
 import io
+import itertools
 import json
+import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -14,6 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 Rollout = dict[str, Any]  # one episode as text, in JSON's types
 REPLY_TYPE = "application/x-slurm-rl-reply"  # of `reply_as_bytes`; an answer without a type counts as octet-stream
+_SIZES = struct.Struct("4I")
 TEACHER = np.dtype([("id", "i4"), ("logprob", "f4")])  # a row has the sampled token, and then the likeliest ones
 
 
@@ -56,18 +59,20 @@ class Reply:
     text: str = ""  # as a reward gets it, if the request asked for that
 
 
-def reply_as_bytes(tokens: Sequence[int], logprobs: Sequence[float], **others: Any) -> bytes:
-    """A reply on its way from a replica: a line of JSON, then its tokens, then their log-probs."""
-    header = json.dumps(others | {"count": len(tokens)}, ensure_ascii=False).encode()
-    return b"".join([header, b"\n", array("i", tokens), array("f", logprobs)])
+def reply_as_bytes(tokens: Sequence[int], logprobs: Sequence[float], text: str, **others: Any) -> bytes:
+    """A reply on its way from a replica: the sizes of its parts, its tokens, their log-probs, its text, and JSON."""
+    parts = [array("i", tokens).tobytes(), array("f", logprobs).tobytes(), text.encode(), json.dumps(others).encode()]
+    return b"".join([_SIZES.pack(*map(len, parts)), *parts])
 
 
-def reply_from_bytes(content: bytes) -> dict[str, Any]:
-    start, tokens, logprobs = content.index(b"\n") + 1, array("i"), array("f")
-    header, numbers = json.loads(content[:start]), memoryview(content)[start:]
-    tokens.frombytes(numbers[: 4 * header["count"]])
-    logprobs.frombytes(numbers[4 * header["count"] :])
-    return header | {"tokens": tokens, "logprobs": logprobs}
+async def read_reply(read: Callable[[int], Awaitable[bytes]]) -> dict[str, Any]:
+    """The next reply of a stream, of which `read` gives exactly so many bytes."""
+    first, second, third, end = itertools.accumulate(_SIZES.unpack(await read(_SIZES.size)))
+    content, tokens, logprobs = memoryview(await read(end)), array("i"), array("f")
+    tokens.frombytes(content[:first])
+    logprobs.frombytes(content[first:second])
+    text, others = str(content[second:third], "utf-8"), json.loads(str(content[third:], "utf-8"))
+    return others | {"tokens": tokens, "logprobs": logprobs, "text": text}
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ def _offline(config: Config) -> Problems:
             (unscored, "rollout", "max_new_tokens temperature stop", no_generator),
             (unscored, "validation", sampling, no_generator),
             (unscored, "", "env judge reward_model sandbox", no_generator),
-            (unscored, "generator", "nodes gpus_per_node parallel precision vllm", no_generator),
+            (unscored, "generator", "nodes gpus_per_node parallel precision draft vllm", no_generator),
         ],
     )
     for name, source in config.data.sources.items():

@@ -247,6 +247,7 @@ def _with_absolute_paths(layer: _Layer) -> dict[str, Any]:
     uses = [[*place, use] for place in places for use in ("train", "validation", "image_folder")]
     others = ["model.name", "model.family", "model.chat_template", "trainer.lora.adapter", "sandbox.images"]
     others += ["repair.system_prompt", "repair.user_prompt", "teacher.name", "judge.name", "reward_model.name"]
+    others += ["generator.draft.name"]
     teachers = [[*place, "teacher", "name"] for place in places[1:]]
     for *above, key in [*(name.split(".") for name in others), *teachers, *uses]:
         name = _lookup(values, [*above, key])

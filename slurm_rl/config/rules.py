@@ -69,6 +69,7 @@ def problems(config: Config) -> Problems:
     yield from _episodes(config)
     yield from _images(config)
     yield from _layout(config)
+    yield from _draft(config)
     yield from _site(config)
     yield from _sandbox(config)
     yield from config.hook.problems(config) if config.hook else ()
@@ -292,11 +293,24 @@ def _layout(config: Config) -> Problems:
             yield "generator.gpus_per_node", "colocated replicas run on the trainer's GPUs; remove it"
 
 
+def _draft(config: Config) -> Problems:
+    generator, direct = config.generator, config.generator.vllm.get("speculative_config")
+    if generator.draft and direct:
+        yield "generator.vllm.speculative_config", "is set by slurm_rl; remove it (generator.draft makes it)"
+    elif re.search("synthetic|probabilistic", str(direct)):
+        yield "generator.vllm.speculative_config", "would not sample the policy's distribution; use generator.draft"
+    if generator.draft and generator.parallel.pp > 1:
+        yield "generator.draft", "needs the embedding and the head on one GPU; set generator.parallel.pp to 1"
+    if generator.draft and config.trainer.router.replay:
+        yield "generator.draft", "does not go with trainer.router.replay; remove one of them"
+
+
 def _site(config: Config) -> Problems:
     launcher, placement = config.launcher, place(config)
     for role in GPU_ROLES:
         placed, resources = placement.of(role), launcher.resources(role)
         models = [config.model.name, *(model.name for model in config.hosted.values())]
+        models += [draft.name] if (draft := config.generator.draft) and draft.name else []
         paths = (*(split_step(name)[0] for name in models), *config.data.paths, *config.own_paths)
         for path in (path for path in paths if resources.container and {",", ":"} & set(path)):
             yield "launcher.container", f"cannot mount {path}; move it to a path without , and :"

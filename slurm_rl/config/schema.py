@@ -230,6 +230,21 @@ class GeneratorParallel(Section):
     """Its expert-parallel size, which is 1 or equal to `tp`."""
 
 
+class Draft(Section):
+    name: Line | None = None
+    """An EAGLE-3 head that was made for the model, on the hub or in a folder. By default the model's own multi-token
+    head drafts."""
+    tokens: Annotated[int, Field(ge=1, le=16)] = 3
+    """How many tokens are drafted for each step of the policy."""
+    max_requests: PositiveInt = 32
+    """A replica drafts only while it runs at most so many requests. A model with recurrent layers always drafts."""
+
+    @property
+    def margin(self) -> int:
+        """The positions that two steps in flight may take beyond a reply's end."""
+        return 2 * (self.tokens + 1)
+
+
 class Generator(Section):
     nodes: PositiveInt = 1
     """The number of generator nodes."""
@@ -239,6 +254,8 @@ class Generator(Section):
     """How a replica is divided. Every `tp` x `pp` GPUs hold one replica."""
     precision: Precision = "auto"
     """`auto` is `bf16` on a GPU and `fp32` on a CPU."""
+    draft: Draft | None = None
+    """Turns on [speculative decoding](speculation.md), which shortens the wait for the longest replies."""
     vllm: dict[str, Any] = {}
     """Options of vLLM's server, such as `{max_num_seqs: 512}`. Those that would break the gradient, the weight sync or
     the server's authentication are refused."""

@@ -69,9 +69,7 @@ class RolloutRunner:
                 self._episode(episode_runner, task, one, not name.startswith("train")) for one in samplings
             )
         with self._pool.least_busy() as replica:  # one replica, so that it computes the prompt once
-            replies = await together(
-                replica.generate(prompt, sampling, task.placed, task.prefill) for sampling in samplings
-            )
+            replies = await replica.generate_group(prompt, samplings, task.placed, task.prefill)
 
         texts, tokens = [reply.text for reply in replies], [reply.tokens for reply in replies]
         scores = await self._env.score(task, texts, tokens, min(reply.version for reply in replies))

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,17 @@ import numpy as np
 from slurm_rl.config.schema import WeightUpdate
 from slurm_rl.coordinator.images import ImageProcessor
 from slurm_rl.errors import PeerLost, RunError, Transient
-from slurm_rl.types import REPLY_TYPE, Pixels, Placed, Reply, Sampling, reply_from_bytes
+from slurm_rl.types import REPLY_TYPE, Pixels, Placed, Reply, Sampling, read_reply
+
+SLOTS = 2048  # the samples that a replica is asked for at a time
+_GENERATE = "slurm_rl/generate"
+_Take = Callable[[aiohttp.StreamReader], Awaitable[Any]]
 
 
 def open_session(secret: str) -> aiohttp.ClientSession:
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=600)
-    return aiohttp.ClientSession(connector=connector, headers={"Authorization": f"Bearer {secret}"})
+    headers = {"Authorization": f"Bearer {secret}"}
+    return aiohttp.ClientSession(connector=connector, headers=headers, read_bufsize=2**20)  # it pauses less often
 
 
 class Replica:
@@ -30,8 +35,10 @@ class Replica:
         self.asleep = False
         self.lost: str | None = None  # why
         self.groups = 0  # running now
+        self._drafts = np.zeros(2)
         self._calls: set[asyncio.Timeout] = set()
-        self._slots = asyncio.Semaphore(2048)  # for generating only: a sync must not queue behind that
+        self._slots = asyncio.Semaphore(SLOTS)  # for generating only: a sync must not queue behind that
+        self._admitting = asyncio.Lock()  # or groups could each hold some slots, and all wait for more
         self._sending = asyncio.Lock()  # images go one request's at a time, so that none is dropped before its use
 
     async def generate(
@@ -41,18 +48,57 @@ class Replica:
         images: Sequence[tuple[Placed, Pixels]] = (),
         prefill: str | None = None,
     ) -> Reply:
-        """With a `prefill`, which may be empty, the replica also decodes the reply: one coordinator would be slow."""
-        async with self._slots:
+        replies: dict[int, Reply] = {}
+        await self.generate_each(prompt, [sampling], replies, images, prefill)
+        return replies[0]
+
+    async def generate_each(
+        self,
+        prompt: list[int],
+        samplings: Sequence[Sampling],
+        replies: dict[int, Reply],
+        images: Sequence[tuple[Placed, Pixels]] = (),
+        prefill: str | None = None,
+    ) -> None:
+        """Asks in one request for the replies that are not yet in `replies`, and puts each there as it ends.
+
+        With a `prefill`, which may be empty, the replica also decodes them: one coordinator would be slow.
+        """
+        wanted, slots = [at for at in range(len(samplings)) if at not in replies], 0
+        if not wanted:  # the replica before was lost just after its last reply
+            return
+
+        async def take(stream: aiohttp.StreamReader) -> dict[str, Any]:
+            nonlocal slots
+            for left in reversed(range(len(wanted))):
+                answer = await read_reply(stream.readexactly)
+                replies[wanted[answer["index"]]] = self._reply(answer, version)
+                if slots > left:
+                    slots -= 1
+                    self._slots.release()
+            await stream.read()  # to its end, so that the connection can be used again
+            return {}
+
+        try:
+            async with self._admitting:
+                while slots < min(len(wanted), SLOTS):
+                    await self._slots.acquire()
+                    slots += 1
             version = self.version
             # With the salt, a new request never starts from a prefix that older weights computed.
-            request = {"prompt": prompt, "sampling": vars(sampling), "salt": f"version-{version}", "prefill": prefill}
-            answer = await (self._with_images(request, images) if images else self._post("slurm_rl/generate", request))
-        tokens, logprobs, reason = answer["tokens"], answer["logprobs"], answer["finish_reason"]
-        if reason not in ("stop", "length"):
-            raise PeerLost(f"{self.name} ended a request early: {reason}")
-        if len(logprobs) != len(tokens) or not np.isfinite(logprobs).all():
-            raise RunError(f"{self.name} returned tokens without log-probs; its weights may hold NaN")
-        return Reply(tokens, logprobs, reason == "length", version, answer["experts"], answer["text"])
+            settings = [vars(samplings[at]) for at in wanted]
+            request = {"prompt": prompt, "samplings": settings, "salt": f"version-{version}", "prefill": prefill}
+            await (self._with_images(request, images, take) if images else self._post(_GENERATE, request, take))
+        finally:
+            for _ in range(slots):
+                self._slots.release()
+
+    async def new_drafts(self) -> np.ndarray:
+        """The drafts that it has checked since the last call, and their accepted tokens. A lost replica has none."""
+        before = self._drafts
+        with suppress(PeerLost):
+            self._drafts = np.array(await self._post("slurm_rl/drafts", {}))
+        return self._drafts - before
 
     async def parse(self, request: dict[str, Any]) -> dict[str, Any]:
         return await self._post("parse", request)
@@ -115,21 +161,29 @@ class Replica:
                 if not call.expired():
                     call.reschedule(0)
 
-    async def _with_images(self, request: dict[str, Any], images: Sequence[tuple[Placed, Pixels]]) -> Any:
+    def _reply(self, answer: dict[str, Any], version: int) -> Reply:
+        tokens, logprobs, reason = answer["tokens"], answer["logprobs"], answer["finish_reason"]
+        if reason not in ("stop", "length"):
+            raise PeerLost(f"{self.name} ended a request early: {reason}")
+        if len(logprobs) != len(tokens) or not np.isfinite(np.frombuffer(logprobs, np.float32)).all():
+            raise RunError(f"{self.name} returned tokens without log-probs; its weights may hold NaN")
+        return Reply(tokens, logprobs, reason == "length", version, answer["experts"], answer["text"])
+
+    async def _with_images(self, request: dict[str, Any], images: Sequence[tuple[Placed, Pixels]], take: _Take) -> None:
         """Makes a request that names images, and sends those that the replica lacks, once for all of a group."""
         request = request | {"images": [(one.image.key, one.start, one.end) for one, _ in images]}
         contents = {one.image.key: pixels.content for one, pixels in images}
-        while "missing" in (answer := await self._post("slurm_rl/generate", request)):
+        while "missing" in await self._post(_GENERATE, request, take):
             async with self._sending:
                 if lacking := await self._post("slurm_rl/lacking", {"keys": list(contents)}):
                     sent = {key: base64.b64encode(contents[key]).decode() for key in lacking}
                     await self._post("slurm_rl/images", {"pixels": list(sent.items()), "needed": len(contents)})
-        return answer
 
     async def _call(self, method: str, *arguments: str) -> list[Any]:
         return (await self._post("collective_rpc", {"method": f"slurm_rl_{method}", "args": arguments}))["results"]
 
-    async def _post(self, route: str, body: dict[str, Any]) -> Any:
+    async def _post(self, route: str, body: dict[str, Any], take: _Take | None = None) -> Any:
+        """The answer's JSON, or what `take` makes of a stream of replies."""
         if self.lost:
             raise PeerLost(self.lost)
         url, limit = f"{self._url}/{route}", asyncio.timeout(self._timeout_s)
@@ -140,10 +194,10 @@ class Replica:
                     if answer.status != 200:
                         kind = PeerLost if answer.status >= 500 or answer.status == 401 else RunError
                         raise kind(f"{self.name} answered /{route} with {answer.status}: {(await answer.text())[:500]}")
-                    if answer.content_type == REPLY_TYPE:
-                        return reply_from_bytes(await answer.read())
+                    if take and answer.content_type == REPLY_TYPE:
+                        return await take(answer.content)
                     return await answer.json(content_type=None)  # None if it is empty
-        except aiohttp.ClientError as error:
+        except (aiohttp.ClientError, asyncio.IncompleteReadError) as error:
             raise PeerLost(f"{self.name} at {self._url} cannot be reached: {error}") from None
         except TimeoutError:
             if self.lost:
@@ -176,6 +230,11 @@ class Pool:
         finally:
             route.move(None)
 
+    async def draft_metrics(self) -> dict[str, float]:
+        """The tokens that a step with a draft has given a request since the last call, on the first eight replicas."""
+        drafts, accepted = sum(await asyncio.gather(*(one.new_drafts() for one in self.serving[:8])), np.zeros(2))
+        return {"acceptance_length": float(1 + accepted / drafts)} if drafts else {}
+
     async def ask(self, route: str, request: dict[str, Any]) -> Any:
         with self.least_busy() as one:
             return await one.call(lambda replica: replica.ask(route, request))
@@ -191,12 +250,25 @@ class _Route:
     async def generate(
         self, prompt: list[int], sampling: Sampling, images: Sequence[Placed] = (), prefill: str | None = None
     ) -> Reply:
+        ready = await self._with_pixels(images)
+        return await self.call(lambda replica: replica.generate(prompt, sampling, ready, prefill))
+
+    async def generate_group(
+        self,
+        prompt: list[int],
+        samplings: Sequence[Sampling],
+        images: Sequence[Placed] = (),
+        prefill: str | None = None,
+    ) -> list[Reply]:
+        """If the replica is lost, another generates only the replies that had not ended."""
+        ready, replies = await self._with_pixels(images), dict[int, Reply]()
+        await self.call(lambda replica: replica.generate_each(prompt, samplings, replies, ready, prefill))
+        return [replies[at] for at in range(len(samplings))]
+
+    async def _with_pixels(self, images: Sequence[Placed]) -> list[tuple[Placed, Pixels]]:
         processor = self._pool.images
         coming = [asyncio.wrap_future(processor.submit(one.image)) for one in images] if processor else []
-        ready = list(
-            zip(images, [await asyncio.shield(one) for one in coming], strict=True)
-        )  # others wait for them too
-        return await self.call(lambda replica: replica.generate(prompt, sampling, ready, prefill))
+        return list(zip(images, [await asyncio.shield(one) for one in coming], strict=True))  # others wait for them too
 
     async def parse(self, request: dict[str, Any]) -> dict[str, Any]:
         return await self.call(lambda replica: replica.parse(request))

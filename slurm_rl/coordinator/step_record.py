@@ -27,6 +27,8 @@ class StepRecorder:
         step = int(row["step"])
         row |= batch.metrics | ({} if self._config.offline else {"policy_age": step - 1 - batch.version})
         assert row.get("policy_age", 0) <= self._config.rollout.max_age
+        if self._config.generator.draft:
+            row |= await self._engines.pool.draft_metrics()
         if self._config.rollout.save_batches:
             await asyncio.to_thread(write_batches, self._run.batch_path(step), [batch])
 

@@ -180,11 +180,10 @@ def install_decode_graphs() -> None:
     def start_with_graphs(engine: Any, *arguments: Any, **named: Any) -> None:
         start(engine, *arguments, **named)
         if engine.vllm_config.use_v2_model_runner and (driver := getattr(engine.model_executor, "driver_worker", None)):
-            from slurm_rl.generator.decode_graphs import DecodeGraphs
+            from slurm_rl.generator import decode_graphs
 
-            if DecodeGraphs.suit(driver.worker.model_runner):
-                with mock.patch("vllm.utils.jit_monitor._handle_jit_event"):  # it takes the warm-up to be over
-                    DecodeGraphs(driver.worker.model_runner)
+            with mock.patch("vllm.utils.jit_monitor._handle_jit_event"):  # it takes the warm-up to be over
+                decode_graphs.install(driver.worker.model_runner)
 
     if applies(patches.DECODE_GRAPHS):
         EngineCore.__init__ = start_with_graphs

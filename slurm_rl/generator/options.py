@@ -11,10 +11,12 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from slurm_rl.config.kinds import key_of_hosted
 from slurm_rl.config.placement import place
+from slurm_rl.config.schema import Draft
 from slurm_rl.config.section import merge
 from slurm_rl.errors import InputError
 from slurm_rl.generator import compat
-from slurm_rl.models import hosted, load_spec, trained_spec, trained_vision
+from slurm_rl.install import patches
+from slurm_rl.models import drafts, hosted, load_spec, trained_spec, trained_vision
 from slurm_rl.models.folder import FP8_BLOCK, read_json
 from slurm_rl.models.layout import quantized
 from slurm_rl.models.spec import ModelSpec
@@ -66,6 +68,8 @@ def vllm_arguments(program: Program, port: int) -> Any:
         "worker_extension_cls": "slurm_rl.generator.receiver.Receiver",
         "middleware": "slurm_rl.generator.route.Front",
     }
+    if config.generator.draft:
+        options |= _draft_options(program, config.generator.draft, spec, options)
     if placement.nodes_per_replica > 1:
         options |= {
             "nnodes": placement.nodes_per_replica,
@@ -144,6 +148,30 @@ def _fitted_options(program: Program, spec: ModelSpec) -> dict[str, Any]:
     return options
 
 
+def _draft_options(program: Program, draft: Draft, spec: ModelSpec, options: dict[str, Any]) -> dict[str, Any]:
+    """vLLM's options for speculative decoding.
+
+    After a step with drafted tokens, a recurrent layer has a state for each. vLLM picks the right one only if the next
+    step has drafted tokens too. So such a model always drafts, and neither the context's end nor a step's budget of
+    tokens may cut a draft off, as a prompt that is split for the prefix cache could.
+    """
+    if compat.applies(patches.SHARED_NOISE):  # the first runner has no whole CUDA graphs for steps of two lengths
+        os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "1")
+    source = {"method": "eagle3", "model": program.inputs.draft} if draft.name else {"method": "mtp"}
+    settings: dict[str, Any] = source | {"num_speculative_tokens": draft.tokens}
+    own = {"speculative_config": settings, "worker_extension_cls": "slurm_rl.generator.drafter.DraftingReceiver"}
+    if not spec.recurrent:
+        few = draft.max_requests
+        settings["num_speculative_tokens_per_batch_size"] = [(1, few, draft.tokens), (few + 1, few + 1, 0)]
+        return own
+    budget = options.get("max_num_seqs", 1024) * (draft.tokens + 1)
+    return own | {
+        "max_model_len": options["max_model_len"] + draft.margin,
+        "max_num_batched_tokens": max(budget, options.get("max_num_batched_tokens", 8192)),
+        "enable_prefix_caching": False,
+    }
+
+
 def _format_options(folder: Path, spec: ModelSpec, fp8: bool) -> dict[str, Any]:
     """vLLM's options for the weights' format.
 
@@ -151,7 +179,8 @@ def _format_options(folder: Path, spec: ModelSpec, fp8: bool) -> dict[str, Any]:
     """
     blocks = None
     if fp8:
-        matrices = {name for name, shape in spec.tensors.items() if len(shape) == 2}  # it would quantise a router too
+        tensors = spec.tensors | drafts.own_head(spec)
+        matrices = {name for name, shape in tensors.items() if len(shape) == 2}  # it would quantise a router too
         blocks = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [FP8_BLOCK] * 2}
         blocks["ignored_layers"] = sorted(name.removesuffix(".weight") for name in matrices - quantized(spec))
     if fp8 or read_json(folder / "config.json").get("quantization_config"):

@@ -1,15 +1,17 @@
-"""POST /slurm_rl/generate: token ids in, and token ids out with their log-probs. A hosted model has further routes.
+"""POST /slurm_rl/generate: a prompt in, and its samples out as token ids with log-probs. There are further routes.
 
 vLLM's own route builds several objects for each token, in one process. That is slower than the GPU.
 """
 
 import asyncio
+import itertools
 import json
 import uuid
 from contextlib import aclosing
 from functools import cache, partial
 from typing import Any
 
+from prometheus_client import REGISTRY
 from starlette.requests import Request
 from starlette.responses import Response
 from tokenizers.decoders import DecodeStream
@@ -22,6 +24,7 @@ from slurm_rl.generator import images as kept_images
 from slurm_rl.generator import scoring
 from slurm_rl.generator.guard import Guard
 from slurm_rl.generator.scheduler import PLAIN_REPLY, WHOLE_REPLY
+from slurm_rl.runtime.concurrency import together
 from slurm_rl.runtime.program import Program
 from slurm_rl.types import REPLY_TYPE, array_as_text, reply_as_bytes
 
@@ -36,6 +39,7 @@ class Front(Guard):
 async def _dispatch(app: Any, scope: Any, receive: Any, send: Any) -> None:
     routes: dict[str, Any] = {
         "generate": _generate,
+        "drafts": _drafts,
         "lacking": kept_images.lacking,
         "images": kept_images.keep,
         "logprobs": scoring.logprobs,
@@ -45,30 +49,53 @@ async def _dispatch(app: Any, scope: Any, receive: Any, send: Any) -> None:
     if not (route := {f"/slurm_rl/{name}": one for name, one in routes.items()}.get(scope.get("path"))):
         return await app(scope, receive, send)
     body = await Request(scope, receive).json()
-    reply = asyncio.create_task(route(scope["app"].state.engine_client, **body))
+    arguments = [scope["app"].state.engine_client, *[send] * (route is _generate)]
+    reply = asyncio.create_task(route(*arguments, **body))
     listening = asyncio.create_task(receive())  # for the client to hang up
     await asyncio.wait([reply, listening], return_when=asyncio.FIRST_COMPLETED)
     listening.cancel()
-    if not reply.cancel():  # which frees the GPU of a request that nobody waits for
-        binary = isinstance(result := reply.result(), bytes)
-        kind = REPLY_TYPE if binary else "application/json"
-        await Response(result if binary else json.dumps(result), media_type=kind)(scope, receive, send)
+    if not reply.cancel() and (result := reply.result()) is not None:  # that frees the GPU of what nobody waits for
+        await Response(json.dumps(result), media_type="application/json")(scope, receive, send)
 
 
 async def _generate(
     engine: Any,
+    send: Any,
     prompt: list[int],
-    sampling: dict[str, Any],
+    samplings: list[dict[str, Any]],
     salt: str,
     prefill: str | None = None,
     images: list[list[int]] | None = None,
-) -> bytes | dict[str, Any]:
+) -> dict[str, Any] | None:
+    """Sends a reply for each of the samplings as it ends, unless the replica lacks one of the images."""
     if images and await kept_images.lacking(engine, [key for key, *_ in images]):
         return {"missing": True}
-    given = kept_images.prompt_input(prompt, images, salt) if images else tokens_input(prompt, cache_salt=salt)
-    answer = await (_generate_until if sampling.get("stop") else _generate_whole)(engine, given, sampling)
-    text = "" if prefill is None else _decoder().for_reward(prompt, answer["tokens"], prefill)
-    return reply_as_bytes(**answer, text=text)
+    inputs = [
+        kept_images.prompt_input(prompt, images, salt) if images else tokens_input(prompt[:], cache_salt=salt)
+        for _ in samplings
+    ]
+    start = [{"type": "http.response.start", "status": 200, "headers": [(b"content-type", REPLY_TYPE.encode())]}]
+    sending = asyncio.Lock()
+
+    async def sample(index: int, sampling: dict[str, Any]) -> None:
+        answer = await (_generate_until if sampling.get("stop") else _generate_whole)(engine, inputs[index], sampling)
+        text = "" if prefill is None else _decoder().for_reward(prompt, answer["tokens"], prefill)
+        body = reply_as_bytes(**answer, text=text, index=index)
+        async with sending:
+            if start:  # only now, so that an error before any reply has its own status
+                await send(start.pop())
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
+    await together(itertools.starmap(sample, enumerate(samplings)))
+    await send({"type": "http.response.body"})
+    return None
+
+
+async def _drafts(_engine: Any) -> list[float]:
+    """How often a request has brought a draft to a step so far, and how many drafted tokens were accepted."""
+    samples = [sample for metric in REGISTRY.collect() for sample in metric.samples]
+    names = (f"vllm:spec_decode_num_{name}_total" for name in ("drafts", "accepted_tokens"))
+    return [sum(sample.value for sample in samples if sample.name == name) for name in names]
 
 
 async def _generate_whole(engine: Any, given: Any, sampling: dict[str, Any]) -> dict[str, Any]:

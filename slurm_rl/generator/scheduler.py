@@ -56,11 +56,13 @@ class FastDecodeScheduler:
         scheduler.update_from_output, scheduler.schedule = self.update_from_output, self.schedule
         self._ahead = int(bool(config.scheduler_config.async_scheduling))  # steps scheduled before their input exists
         self._counts_steps = self._ahead and hasattr(scheduler, "_min_in_flight_output_tokens")  # from 0.35 on
+        # With a draft, it serves the steps that are too large for one. This has the drafted tokens by a step's size.
+        self._drafted = None if self._counts_steps else getattr(scheduler, "dynamic_sd_lookup", None)
         self._plain = not (  # each of these has more to do for a token
             scheduler.use_pp
             or scheduler.has_mamba_layers
             or scheduler.connector
-            or config.speculative_config
+            or (config.speculative_config and not (self._drafted and self._ahead))
             or getattr(scheduler, "prefill_hold", None)
             or getattr(config, "aux_output_config", config.model_config).enable_return_routed_experts
             or len(scheduler.kv_cache_config.kv_cache_groups) != 1
@@ -72,17 +74,24 @@ class FastDecodeScheduler:
         """Schedules a step. Unless requests compete, vLLM sees only those that need a new block or are about to end."""
         scheduler = self._scheduler
         running, easy, others = scheduler.running, list[Any](), list[Any]()
+        spare = scheduler.num_lookahead_tokens if self._drafted else 0  # slots that a draft needs beyond the last token
         if self._uncontested():
             for request in running:
                 decoding, position = self._decoding.get(request.request_id), request.num_computed_tokens
-                roomy = decoding and position % scheduler.block_size and position + 1 < decoding.end
-                (easy if roomy and request.request_id in self._before else others).append(request)
-        if easy:
+                roomy = decoding and (position + spare) % scheduler.block_size and position + 1 < decoding.end
+                plain = roomy and request.request_id in self._before and not request.spec_token_ids
+                (easy if plain else others).append(request)
+        if not easy or (self._drafted and self._drafted[len(easy)]):
+            step = self._schedule(*arguments, **named)
+        else:
             scheduler.running = others
-        step = self._schedule(*arguments, **named)
-        if easy:
+            if self._drafted:  # it would take the others for all
+                scheduler.dynamic_sd_lookup = [0] * len(self._drafted)
+            step = self._schedule(*arguments, **named)
             assert not (step.preempted_req_ids or step.scheduled_new_reqs)
             scheduler.running = running
+            if self._drafted:
+                scheduler.dynamic_sd_lookup, step.num_spec_tokens_to_schedule = self._drafted, 0
             self._add_a_token_each(step, easy)
         self._before = step.num_scheduled_tokens
         return step
@@ -92,7 +101,7 @@ class FastDecodeScheduler:
 
         vLLM sees a reply's first and last tokens, and the server's process gets those between with the last.
         """
-        if self._plain and output.logprobs is not None:
+        if self._plain and output.logprobs is not None and not step.scheduled_spec_decode_tokens:
             step = copy.copy(step)
             step.num_scheduled_tokens = self._take_middle_tokens(step.num_scheduled_tokens, output)
         by_client = self._update(step, output)

@@ -23,10 +23,11 @@ class Patch:
 
 FAST_DECODE = Patch("the scheduler's fast path", "0.26", "0.36", "each token takes more of the host's time")
 DECODE_GRAPHS = Patch("sampling within CUDA graphs", "0.26", "0.26", "small models decode more slowly", gpu_only=True)
+SHARED_NOISE = Patch("a draft that samples with the policy's noise", "0.26", "0.26", gpu_only=True)
 SHORT_WARM_UP = Patch("the shorter warm-up", "0.26", "0.26", "a replica may start more slowly", gpu_only=True)
 FILE_MEETING = Patch("workers that meet through a file", "0.26", "0.27")
 OWN_BUFFERS = Patch("a buffer for each output", "0.26", "0.26")
-PATCHES = FAST_DECODE, DECODE_GRAPHS, SHORT_WARM_UP, FILE_MEETING, OWN_BUFFERS
+PATCHES = FAST_DECODE, DECODE_GRAPHS, SHARED_NOISE, SHORT_WARM_UP, FILE_MEETING, OWN_BUFFERS
 
 
 def turned_off(version: str, *, gpu: bool) -> list[str]:

@@ -116,6 +116,8 @@ def breaches(config: "Config") -> Iterator[tuple[str, str]]:
     if section_of(config).division == "closed":
         wanted |= {f"{section}.{key}": value for section, keys in _CLOSED.items() for key, value in keys.items()}
         wanted |= derived(config.rollout.samples_per_step) | {"trainer.lora": None}
+        if config.generator.draft:
+            yield "generator.draft", "MLPerf forbids speculative decoding; remove it"
         for name in filter(re.compile("spec(ulative)?_|sc$").match, config.generator.vllm):
             yield f"generator.vllm.{name}", "MLPerf forbids speculative decoding; remove it"
     values = config.model_dump()

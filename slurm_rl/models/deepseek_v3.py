@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from slurm_rl.models import rope
 from slurm_rl.models.blocks import Layer, Settings, decoder, require, sigmoid_mixture
-from slurm_rl.models.spec import ModelSpec, Shape, Weight
+from slurm_rl.models.spec import ModelSpec, MultiTokenHead, Shape, Weight
 
 MODEL_TYPES = ["deepseek_v3", "kimi_k2"]
 
@@ -44,8 +44,9 @@ def describe(hf: Settings) -> ModelSpec:
         "rope_type": "rope",
         "rotary_scaling_factor": 1.0,
     }
-    spare = predictors(hf)
-    return decoder(hf, attention, mlp, transformer, rotated=rotated, spare=spare, unquantized=r"\.(q|kv)_[ab]_proj")
+    return decoder(
+        hf, attention, mlp, transformer, rotated=rotated, unquantized=r"\.(q|kv)_[ab]_proj", **predictors(hf)
+    )
 
 
 def mlp(layer: Layer) -> Iterator[Weight]:
@@ -62,10 +63,16 @@ def expert_settings(hf: Settings) -> Settings:
     return sigmoid_mixture(hf, lambda number: number >= hf["first_k_dense_replace"], _shared(hf))
 
 
-def predictors(hf: Settings) -> str | None:
-    """A pattern for the layers that predict further tokens. They are stored after the others."""
+def predictors(hf: Settings) -> Settings:
+    """What a spec says of the layers that predict further tokens. They are stored after the others."""
     first, count = hf["num_hidden_layers"], hf.get("num_nextn_predict_layers", hf.get("num_mtp_layers")) or 0
-    return "|".join(rf"^model\.layers\.{number}\." for number in range(first, first + count)) or None
+    layer, hidden = f"model.layers.{first}.", hf["hidden_size"]
+    tensors: dict[str, Shape] = {f"{layer}{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
+    head = MultiTokenHead(layer, tensors | {f"{layer}eh_proj.weight": (hidden, 2 * hidden)})
+    return {
+        "spare": "|".join(rf"^model\.layers\.{number}\." for number in range(first, first + count)) or None,
+        "multi_token_head": head if hf.get("num_nextn_predict_layers") == 1 else None,
+    }
 
 
 def _shared(hf: Settings) -> int:

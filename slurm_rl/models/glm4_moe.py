@@ -15,5 +15,5 @@ def describe(hf: Settings) -> ModelSpec:
         deepseek_v3.mlp,
         deepseek_v3.expert_settings(hf),
         rotated=int(heads(hf)[2] * rope.settings(hf).get("partial_rotary_factor", 0.5)),
-        spare=deepseek_v3.predictors(hf),
+        **deepseek_v3.predictors(hf),
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from slurm_rl.models import qwen3_vl, rope
 from slurm_rl.models.blocks import Layer, Settings, decoder, heads, mixture
-from slurm_rl.models.spec import ModelSpec, Norm, Rows, Shape, Weight, taking_turns
+from slurm_rl.models.spec import ModelSpec, MultiTokenHead, Norm, Rows, Shape, Weight, taking_turns
 from slurm_rl.models.vision import TEXT_ONLY, Vision
 
 MODEL_TYPES = ["qwen3_5", "qwen3_5_moe"]
@@ -47,7 +47,14 @@ def describe(whole: Settings) -> ModelSpec:
         spare=r"^(model\.visual|mtp)\.",
         unquantized=r"\.in_proj_[ab]\.",
         vllm=TEXT_ONLY,
+        multi_token_head=_multi_token_head(hf["hidden_size"]) if hf.get("mtp_num_hidden_layers") == 1 else None,
     )
+
+
+def _multi_token_head(hidden: int) -> MultiTokenHead:
+    norms = "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"
+    tensors: dict[str, Shape] = {f"mtp.{name}.weight": (hidden,) for name in norms}
+    return MultiTokenHead("mtp.layers.0.", tensors | {"mtp.fc.weight": (hidden, 2 * hidden)})
 
 
 def vision(whole: Settings, processor: Settings, max_tokens: int | None) -> Vision:

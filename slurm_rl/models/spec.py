@@ -78,6 +78,14 @@ class Head:
 
 
 @dataclass(frozen=True)
+class MultiTokenHead:
+    """A layer that predicts one token more. It is not trained, and can draft for speculative decoding."""
+
+    layer: str  # how the names of its attention's and its MLP's tensors begin
+    tensors: dict[str, Shape]  # the others
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     transformer: dict[str, Any]  # arguments of Megatron's TransformerConfig
     vocab_size: int
@@ -101,6 +109,7 @@ class ModelSpec:
     keys_from: dict[int, int] = field(default_factory=dict)  # layers that attend to an earlier one's keys and values
     # How one tensor holds a layer's experts, if transformers loads them in no other form.
     fused_experts: Literal["stacked", "transposed", "interleaved", None] = None
+    multi_token_head: MultiTokenHead | None = None
 
     @cached_property
     def layers(self) -> list[dict[str, Weight]]:

@@ -5,7 +5,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from slurm_rl.planner.host import check_host_memory, pinned_memory
 from slurm_rl.planner.memory import check_memory
 from slurm_rl.planner.sizes import Sizes, known_spec
 from slurm_rl.preflight import adapters, models
+from slurm_rl.preflight.drafts import check_draft
 from slurm_rl.preflight.engines import check_options, check_role
 from slurm_rl.preflight.hosted import check_hosted
 from slurm_rl.preflight.images import with_images
@@ -114,11 +115,12 @@ def examine(
                 config, spec = seeing, trained_spec(model, seeing)
                 tight = attempt(_check_fit, config, spec)  # again, now with the tower
                 tight = None if tight is None else tight + (attempt(_check_host, config, spec, ask_slurm) or [])
+        draft = attempt(check_draft, config, model, spec, fetch=whole) if model and spec else None
         at_hand = {key: one for key, one in located.items() if one}
         for key in (key for key in at_hand if key != POLICY):
             attempt(check_hosted, config, key, at_hand[key], tokenizer, parts or [])
         if whole and parts and at_hand.keys() == models.names(config).keys():
-            inputs = _inputs(config, at_hand, parts, after)
+            inputs = replace(_inputs(config, at_hand, parts, after), draft=draft)
             attempt(run.check, config, inputs)
         breaches = attempt(run_hook(config).check, run, parts or [], spec)
         complete = inputs and not problems.found and run.is_complete(config)
@@ -175,7 +177,9 @@ def check_offline(config: Config, after: RunDir | None = None) -> list[str]:
 
 def notes(config: Config, found: Found) -> list[str]:
     lines = [part.describe() for part in found.parts]
-    if not found.inputs and (unseen := list(filter(is_hub_name, [*models.names(config).values(), *config.data.paths]))):
+    named = [*models.names(config).values(), *config.data.paths]
+    named += [draft.name] if (draft := config.generator.draft) and draft.name else []
+    if not found.inputs and (unseen := list(filter(is_hub_name, named))):
         lines.append(f"Only a launch or a full `check` fetches and checks {', '.join(dict.fromkeys(unseen))}.")
     if config.trainer.epochs and not found.config.trainer.epochs:
         steps, rows = found.config.steps, sum(len(part.rows) for part in found.parts if part.use == "train")

@@ -18,8 +18,9 @@ class Inputs:
     # folder above is that of the model with which the other run began.
     pending: dict[str, str] = field(default_factory=dict)
     after: str | None = None  # the run that has to finish first
+    draft: str | None = None  # the folder of `generator.draft.name`
 
     @property
     def paths(self) -> list[str]:
         """What the job reads outside its run directory, and a container must therefore see."""
-        return [self.model, *self.hosted.values(), *self.data]
+        return [self.model, *self.hosted.values(), *filter(None, [self.draft]), *self.data]

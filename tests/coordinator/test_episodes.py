@@ -21,6 +21,7 @@ from slurm_rl.data.tasks import Task
 from slurm_rl.errors import RunError
 from slurm_rl.rewards.scoring import Rewards, Score
 from slurm_rl.rundir.pass_rates import PassRates
+from slurm_rl.runtime.concurrency import together
 from slurm_rl.types import Episode, Reply
 
 
@@ -54,6 +55,9 @@ class Parrot:
             raise RunError("lost")
         tokens = list(text.encode())[: sampling.max_tokens]
         return Reply(tokens, [0.0] * len(tokens), len(tokens) < len(text), 0, text=Letters().decode(tokens))
+
+    async def generate_each(self, prompt, samplings, replies, *others):
+        replies |= enumerate(await together(self.generate(prompt, sampling, *others) for sampling in samplings))
 
 
 def prompt(text, source="main", **columns):

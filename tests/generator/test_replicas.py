@@ -1,6 +1,7 @@
 """Four real vLLM replicas on one node. The test sends the weights, and transformers says what should follow."""
 
 import asyncio
+import itertools
 import os
 import re
 
@@ -12,6 +13,7 @@ import tiny
 from jobs import alive, listening, processes
 from rig import PROMPT, serving
 from slurm_rl.coordinator.episodes import Limits
+from slurm_rl.coordinator.pool import SLOTS, Pool, Replica
 from slurm_rl.errors import PeerLost
 from slurm_rl.types import Sampling
 
@@ -137,6 +139,26 @@ def test_samples_differ_within_groups_between_replicas_and_steps_and_by_seed(rig
     longer = [one for one in (*first, *replies("efgh", 0), *replies("abcd", 1)) if one != (tiny.EOS,)]
     assert len(set(longer)) == len(longer) > 44  # two may well end at once
     assert replies("dcba", 0)[:4] == first[12:]  # the seed decides, and not the replica
+
+
+def test_a_lost_replica_costs_a_group_only_the_replies_that_had_not_ended(rig):
+    rig.sync(tiny.model(tied=True))
+    samplings = [Sampling(most, 1.0, [], seed) for seed, most in enumerate([40, 1, 40, 1])]
+    lost, other = (Replica(name, url, rig.session, 60) for name, url in zip(NAMES[:2], rig.urls, strict=False))
+    lost.version, other.version, checked, count = 100, 200, lost._reply, itertools.count(1)
+
+    def lose_after_two(answer, version):
+        if next(count) == 2:
+            lost.drop("lost")
+        return checked(answer, version)
+
+    lost._reply = lose_after_two
+    with Pool([lost, other]).least_busy() as route:
+        replies = rig.wait(route.generate_group(PROMPT[:4], samplings))
+    assert [reply.version for reply in replies] == [200, 100, 200, 100]
+    alone = rig.all(rig.replicas[2].generate(PROMPT[:4], sampling) for sampling in samplings)
+    assert [reply.tokens for reply in replies] == [reply.tokens for reply in alone]
+    assert lost._slots._value == other._slots._value == SLOTS
 
 
 def test_an_unknown_or_a_missing_tensor_fails_by_name(rig):

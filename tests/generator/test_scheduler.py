@@ -40,7 +40,8 @@ def following(tokens):
 class Runner:
     """Knows only what the steps tell it."""
 
-    def __init__(self):
+    def __init__(self, drafted=0):
+        self.drafted = drafted
         self.slots, self.blocks, self.tokens, self.computed = {}, {}, {}, {}
 
     def run(self, step, requests):
@@ -51,14 +52,18 @@ class Runner:
         columns = cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, cached.num_output_tokens
         for name, blocks, start, generated in zip(*columns, strict=True):
             resumed, starts[name] = name in getattr(cached, "resumed_req_ids", ()), start
-            assert resumed or start == self.computed[name]
-            assert generated == len(self.tokens[name]) - requests[name].num_prompt_tokens
+            rejected = start - self.computed[name] if self.drafted and not resumed else 0  # it has yet to hear of them
+            starts[name] -= rejected
+            assert resumed or (starts[name] == self.computed[name] and 0 <= rejected <= self.drafted)
+            assert generated - rejected == len(self.tokens[name]) - requests[name].num_prompt_tokens
             self.blocks[name] = ([] if resumed else self.blocks[name]) + list(blocks[0] if blocks else [])
         assert starts.keys() == step.num_scheduled_tokens.keys()
         assert step.total_num_scheduled_tokens == sum(step.num_scheduled_tokens.values())
         places = {}
         for name, start in starts.items():
-            end = self.computed[name] = start + step.num_scheduled_tokens[name]
+            end, drafts = start + step.num_scheduled_tokens[name], len(step.scheduled_spec_decode_tokens.get(name, ()))
+            assert min(end + self.drafted, CONTEXT) <= len(self.blocks[name]) * BLOCK  # where the next draft is made
+            end = self.computed[name] = end - drafts
             places[name] = [(self.blocks[name][at // BLOCK], at % BLOCK) for at in range(end)]
             self.slots |= zip(places[name][start:], self.tokens[name][start:end], strict=True)
         names, sampled = sorted(starts), []
@@ -66,9 +71,16 @@ class Runner:
             done = self.computed[name] == len(self.tokens[name])
             sampled.append([following([self.slots[place] for place in places[name]])] * done)
             self.tokens[name] += sampled[-1]
-        tokens = np.array([sum(one) for one in sampled], int)
+            for _ in range(sum(sampled[-1]) % (1 + len(step.scheduled_spec_decode_tokens.get(name, ())))):  # accepted
+                at, self.computed[name] = self.computed[name], self.computed[name] + 1
+                places[name].append(place := (self.blocks[name][at // BLOCK], at % BLOCK))
+                self.slots[place] = sampled[-1][-1]
+                sampled[-1].append(following([self.slots[place] for place in places[name]]))
+                self.tokens[name].append(sampled[-1][-1])
+        tokens = np.array([token for one in sampled for token in one or [0]], int)
+        firsts = np.cumsum([0, *(len(one) or 1 for one in sampled)]).tolist() if len(tokens) > len(names) else None
         ids = np.stack([tokens, tokens + 100], 1)  # some other request may have asked for the likeliest too
-        logprobs = LogprobsLists(ids, -ids.astype(np.float32) / 4, tokens + 1)
+        logprobs = LogprobsLists(ids, -ids.astype(np.float32) / 4, tokens + 1, firsts)
         places = {"req_id_to_index": {name: at for at, name in enumerate(names)}}
         given = places if places.keys() <= ModelRunnerOutput.__dataclass_fields__.keys() else {}
         return ModelRunnerOutput(names, sampled_token_ids=sampled, logprobs=logprobs if names else None, **given)
@@ -119,10 +131,14 @@ def play(config, seed, blocks, ahead, *, fast_decode=True, interrupted=False, dr
 
     if feature == "experts":
         scheduler.update_from_output = update_with_experts
+    if feature == "speculative_config":  # three tokens, for up to two requests
+        scheduler.num_spec_tokens = scheduler.num_lookahead_tokens = 3
+        scheduler.dynamic_sd_lookup = [0, 3, 3, *[0] * 14]
     replay = getattr(config, "aux_output_config", config.model_config), "enable_return_routed_experts"
-    with mock.patch.object(*replay if feature == "experts" else (scheduler, feature or STATS), True):
+    setting = {"experts": replay, "speculative_config": (config, feature)}.get(feature, (scheduler, feature or STATS))
+    with mock.patch.object(*setting, True):
         fast = fast_decode and FastDecodeScheduler(scheduler)
-    rng, runner, queue, steps = random.Random(seed), Runner(), collections.deque(), []
+    rng, runner, queue, steps = random.Random(seed), Runner(scheduler.num_spec_tokens), collections.deque(), []
     requests, aborted, outputs = {}, set(), collections.defaultdict(list)
     all_logprobs = collections.defaultdict(list)
 
@@ -184,7 +200,9 @@ def play(config, seed, blocks, ahead, *, fast_decode=True, interrupted=False, dr
         assert events.count("PREEMPTED") == request.num_preemptions
         assert feature != "experts" or [int(token) for one in outputs[name] for token in one.routed_experts] == expected
         whole = fast_decode and name.startswith(WHOLE_REPLY)
-        assert len(outputs[name]) == (min(2, len(expected)) if whole else len(expected))
+        assert len(outputs[name]) == (min(2, len(expected)) if whole else len(expected)) or (
+            runner.drafted and not whole
+        )
     assert scheduler.kv_cache_manager.usage == 0 and not (fast and fast._decoding)
     return steps, counts + collections.Counter(preempted=sum(one.num_preemptions for one in requests.values()))
 
@@ -219,3 +237,12 @@ def test_the_first_model_runner_is_told_again_of_requests_that_missed_a_step(set
 @pytest.mark.parametrize("feature", ["use_pp", "has_mamba_layers", "connector", "experts"])
 def test_where_a_token_means_more_work_vllm_sees_each_and_replies_still_come_whole(settings, feature):
     assert play(settings, 1, 400, True, feature=feature) == play(settings, 1, 400, True, fast_decode=False)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_with_a_draft_the_large_steps_take_the_short_cuts_and_the_small_ones_draft(settings, seed):
+    played = (play(settings, seed, 400, True, fast_decode=on, feature="speculative_config") for on in (True, False))
+    (ours, work), (theirs, usual) = played
+    assert ours == theirs and sum(set(step.values()) == {4} for step, *_ in ours) > 20
+    assert work["allocated"] < 0.8 * usual["allocated"] and work["updated"] < 0.6 * usual["updated"]
+    assert play(settings, seed, 40, True, interrupted=True, feature="speculative_config")[1]["preempted"] > 0

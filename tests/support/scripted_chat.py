@@ -61,6 +61,9 @@ class Script:
         tokens = whole[: sampling.max_tokens]
         return Reply(tokens, [-1.0 - token for token in tokens], len(tokens) < len(whole), version)
 
+    async def generate_each(self, prompt, samplings, replies, *others):
+        replies |= enumerate([await self.generate(prompt, sampling, *others) for sampling in samplings])
+
     async def parse(self, request):
         """vLLM's own parsers take 15 s to import; test_agents_run.py has them."""
         reasoning, _, text = self.words.decode(request["tokens"]).rpartition("</think>")

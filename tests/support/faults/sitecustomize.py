@@ -66,7 +66,7 @@ if fault == "linger" and is_coordinator:
 
     phase = dict(enumerate(os.environ["PHASES"].split(), 1)).get(int(attempt.name))
     owner, method = {
-        "generation": (pool.Replica, "generate"),
+        "generation": (pool.Replica, "generate_each"),
         "grading": (scoring.Rewards, "score"),
         "validation": (validation.Validator, "validate"),
     }.get(phase, (trainer_client.TrainerClient, "send"))
@@ -269,3 +269,9 @@ if fault == "campaign" and is_rank:
 
     write_data = FileSystemWriter.write_data
     FileSystemWriter.write_data = lambda *arguments: hold("save") or write_data(*arguments)
+
+if fault == "sleeps-when-split" and "slurm_rl.generator.server" in sys.orig_argv:
+    from slurm_rl.generator import compat
+
+    default_options = compat.default_options
+    compat.default_options = lambda *given, **named: default_options(*given, **named) | {"enable_sleep_mode": True}
