@@ -54,7 +54,9 @@ async def _dispatch(app: Any, scope: Any, receive: Any, send: Any) -> None:
     listening = asyncio.create_task(receive())  # for the client to hang up
     await asyncio.wait([reply, listening], return_when=asyncio.FIRST_COMPLETED)
     listening.cancel()
-    if not reply.cancel() and (result := reply.result()) is not None:  # that frees the GPU of what nobody waits for
+    if reply.cancel():  # which frees the GPU of a request that nobody waits for
+        return None
+    if (result := reply.result()) or route is not _generate:  # that one has sent its replies itself
         await Response(json.dumps(result), media_type="application/json")(scope, receive, send)
 
 

@@ -63,7 +63,8 @@ def save_eagle3(folder, **changes):
     folder.mkdir()
     save_file(stored, folder / "model.safetensors")
     settings = families.COMMON | {"num_hidden_layers": 1, "head_dim": 64, "model_type": "llama"}
-    settings["max_position_embeddings"] = 16  # published heads too have fewer than their models
+    if torch.cuda.is_available():  # published heads too have fewer than their models. A CPU stops drafting there.
+        settings["max_position_embeddings"] = 16
     settings |= {"architectures": ["LlamaForCausalLM"], "eagle_aux_hidden_state_layer_ids": [1, 2, 3]}
     (folder / "config.json").write_text(json.dumps(settings | {"norm_output": True} | changes))
     return folder
