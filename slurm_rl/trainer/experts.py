@@ -31,11 +31,8 @@ class Experts(SequentialMLP):
         return [[getattr(one, name).weight for one in self.local_experts] for name in ("linear_fc1", "linear_fc2")]
 
     def forward(self, hidden_TD: Tensor, counts_E: Tensor, scores_T: Tensor) -> tuple[Tensor, None]:
-        config, (first, second), on_device_E = (
-            self.config,
-            self._weights,
-            counts_E.to(hidden_TD.device, non_blocking=True),
-        )
+        config, (first, second) = self.config, self._weights
+        on_device_E = counts_E.to(hidden_TD.device, non_blocking=True)
         aligned = first[0].dtype == torch.bfloat16 and not any(size % 8 for size in first[0].shape + second[0].shape)
         ends_E = on_device_E.cumsum(0, dtype=torch.int32)
         sizes: Any

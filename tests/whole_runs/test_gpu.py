@@ -63,7 +63,7 @@ FEATURES = {
     "llama-wide-fp8": "generator.precision=fp8 trainer.precision=fp8 trainer.lr=2e-4",
     "qwen2-lora": "trainer.lora.rank=8 trainer.lr=3e-3",
     "qwen3-tp": "trainer.gpus_per_node=2 trainer.parallel.tp=2",
-    "qwen3_moe-ep": "trainer.gpus_per_node=2 trainer.parallel.ep=2",
+    "qwen3_moe-ep": "trainer.gpus_per_node=2 trainer.parallel.ep=2 trainer.recompute_activations=2",
     "qwen3_moe-fp8": "generator.precision=fp8",
     "qwen3_moe-replay": "trainer.router.replay=true",
     "deepseek_v3-plain": "trainer.recompute_activations=true",
@@ -73,6 +73,7 @@ FEATURES = {
     "nemotron-plain": "",
     "qwen3_5-plain": "",
     "qwen3_5_moe-plain": "",
+    "qwen3_5-heads": "",
     **{f"{family}-further": "" for family in families.FURTHER},
 }
 
@@ -80,6 +81,10 @@ FEATURES = {
 @pytest.mark.parametrize("case", FEATURES)
 def test_a_family_trains_in_step_with_its_replica(config, run, tmp_path, case):
     changes = {"global_head_dim": 512, "head_dim": 256} if "gemma4" in case else families.WIDE if "wide" in case else {}
+    if "heads" in case:  # those of the largest Qwen3.5
+        changes = dict(
+            linear_num_key_heads=16, linear_num_value_heads=64, linear_key_head_dim=128, linear_value_head_dim=128
+        )
     model = families.save(tmp_path / "model", case.split("-")[0], **changes)
     if "gpt_oss" in case:
         families.store_in_mxfp4(model)
@@ -89,6 +94,7 @@ def test_a_family_trains_in_step_with_its_replica(config, run, tmp_path, case):
     print(f"{case}: errors", *(f"{one:.4f}" for one in errors(run)), f"kl {metrics(run)[-1]['kl']:.3f}")
     assert len(errors(run)) == 5 and max(errors(run)) < 1.1
     assert metrics(run)[-1]["kl"] > 0.02  # so far from the first weights, a sync that did nothing would show
+    assert "heads" not in case or "DeltaNet is slower" not in RunDir(run).log("trainer-0").read_text()
 
 
 @pytest.mark.parametrize("layout", ["", "trainer.gpus_per_node=2 trainer.parallel.tp=2"])
