@@ -1,15 +1,18 @@
 """Replicas with and without a draft on one GPU, which take the same bursts in turn. Prints JSON.
 
-python benchmarks/speculation.py MODEL DRAFT gsm8k/train.jsonl [--drafts '{tokens: 3}' '{tokens: 5}'] [--llama-8b]
+python benchmarks/speculation.py MODEL gsm8k/train.jsonl [--head FOLDER] [--drafts '{tokens: 3}' ...]
+python benchmarks/speculation.py llama-8b
 
+Without `--head`, an EAGLE-3 head is trained while the replicas start, on the model's replies to other problems.
 A burst is groups of eight samples of GSM8K problems at temperature 1, and is timed until its longest reply has ended.
 Rounding lets the two sides' replies drift apart, so `speed_up` compares the seconds for each token of the longest.
-`--llama-8b` adds the time of a step at that shape, with dummy weights and an EAGLE-3 head of the published size.
+`llama-8b` gives the time of a step at that shape, with dummy weights and an EAGLE-3 head of the published size.
 """
 
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import random
 import tempfile
@@ -20,10 +23,11 @@ from pathlib import Path
 from typing import Any
 
 import shapes
+import small_head
 import torch
 from generation import replica_of
 from safetensors.torch import save_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from slurm_rl.coordinator.pool import Replica, open_session
 from slurm_rl.models import drafts, load_spec
@@ -31,6 +35,7 @@ from slurm_rl.models.folder import stop_tokens
 from slurm_rl.types import Reply, Sampling
 
 HELD_OUT, GROUP, LONGEST, CONTEXT = 512, 8, 1024, 1408
+AT_ONCE = 2816  # replies to train on, whose cache takes 30 GiB for SmolLM2-360M
 Address = tuple[str, str]
 
 
@@ -103,49 +108,79 @@ def llama_8b(folder: Path) -> dict[str, list[str]]:
     sizes = drafts.eagle3(head, load_spec(model)).items()
     zeros = {name: torch.zeros(size, dtype=torch.long if name == "d2t" else torch.bfloat16) for name, size in sizes}
     save_file(zeros, head / "model.safetensors")
-    plain = [*on_gsm8k(model, 7), "generator.vllm.load_format=dummy", "generator.vllm.max_num_seqs=128"]
+    plain = [*on_gsm8k(model, 2), "generator.vllm.load_format=dummy", "generator.vllm.max_num_seqs=32"]
     return {"8b-plain": plain, "8b-draft": [*plain, f"generator.draft.name={head}"]}
 
 
 def step_ms(address: Address, requests: int) -> float:
     """With about 1,100 tokens in each request's cache. A first burst computes the prompts."""
     prompts = [random.Random(at // GROUP).choices(range(2, 128000), k=1000) for at in range(requests)]
-    _, short, long = (play(address, prompts, None, 0, most) for most in (8, 8, 208))
+    _, short, long = (play(address, prompts, None, 0, most) for most in (8, 8, 108))
     steps = [one.drafts / requests or len(one.replies[0].tokens) for one in (short, long)]
     return round(1000 * (long.seconds - short.seconds) / (steps[1] - steps[0]), 3)
 
 
+def trained_head(policy: Any, prompts: list[list[int]], seconds: float) -> small_head.Head:
+    began = time.monotonic()
+    sampled = (small_head.sample(policy, list(some), small_head.WINDOW) for some in itertools.batched(prompts, AT_ONCE))
+    sequences = sorted(itertools.chain(*sampled), key=len)
+    torch.cuda.empty_cache()
+    print(json.dumps({"sampling_s": round(time.monotonic() - began, 1)}), flush=True)
+    head, figures = small_head.train(policy, sequences, seconds)
+    torch.cuda.empty_cache()
+    print(json.dumps(figures), flush=True)
+    return head
+
+
+async def reload_draft(address: Address) -> None:
+    async with open_session(address[1]) as session:
+        await session.post(
+            f"{address[0]}/collective_rpc", json={"method": "slurm_rl_read_draft"}, raise_for_status=True
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("model", "draft", "gsm8k"):
-        parser.add_argument(name, type=Path)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("gsm8k", type=Path, nargs="?")
+    parser.add_argument("--head", type=Path, help="an EAGLE-3 head for the model")
+    parser.add_argument("--replies", type=int, default=2 * AT_ONCE, help="to train a head on")
+    parser.add_argument("--seconds", type=float, default=45, help="of training")
     parser.add_argument("--drafts", nargs="+", default=["{tokens: 3}"], help="values of generator.draft")
     parser.add_argument("--requests", type=int, nargs="+", default=[8, 32, 128], help="in a burst")
     parser.add_argument("--repeats", type=int, default=4)
     parser.add_argument("--cache-gib", type=float, default=3)
-    parser.add_argument("--llama-8b", action="store_true")
     given = parser.parse_args()
-    settings = {"plain": (plain := on_gsm8k(given.model, given.cache_gib))}
-    settings |= {one: [*plain, f"generator.draft={one}", f"generator.draft.name={given.draft}"] for one in given.drafts}
     with contextlib.ExitStack() as exits, ThreadPoolExecutor(16) as threads:
         folder = Path(exits.enter_context(tempfile.TemporaryDirectory()))
+        head, plain = given.head or folder / "trained", on_gsm8k(given.model, given.cache_gib)
+        drafting = {one: [*plain, f"generator.draft={one}", f"generator.draft.name={head}"] for one in given.drafts}
 
         def start(overrides: list[str]) -> Address:
             return exits.enter_context(replica_of(Path(tempfile.mkdtemp(dir=folder)), overrides))
 
-        large = llama_8b(folder) if given.llama_8b else {}
-        starting = {name: threads.submit(start, overrides) for name, overrides in (settings | large).items()}
-        prompts, sides = problems(given.model, given.gsm8k), {name: one.result() for name, one in starting.items()}
-        small = {name: sides[name] for name in settings}
-        for address in small.values():  # warms up
-            play(address, prompts[HELD_OUT : HELD_OUT + 80], given.model, 0, 160)
+        if str(given.model) == "llama-8b":
+            large = dict(zip(settings := llama_8b(folder), threads.map(start, settings.values()), strict=True))
+            for requests in 1, 8, 32:
+                steps = {name: step_ms(address, requests) for name, address in large.items()}
+                print(json.dumps({"requests": requests, "step_ms": steps}), flush=True)
+            return
+        if not given.head:  # the replicas start with an untrained one
+            policy = AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.bfloat16).requires_grad_(False)
+            small_head.save(small_head.Head(policy, torch.arange(small_head.VOCAB)), given.model, head)
+        starting = {name: threads.submit(start, overrides) for name, overrides in ({"plain": plain} | drafting).items()}
+        prompts = problems(given.model, given.gsm8k)
+        if not given.head:
+            asked = list(itertools.islice(itertools.cycle(prompts[HELD_OUT:]), given.replies))
+            small_head.save(trained_head(policy.to(small_head.DEVICE), asked, given.seconds), given.model, head)
+        sides = {name: one.result() for name, one in starting.items()}
+        for name in drafting if not given.head else ():
+            asyncio.run(reload_draft(sides[name]))
+        warming = prompts[HELD_OUT : HELD_OUT + 48], given.model, 0, 200
+        list(threads.map(lambda address: play(address, *warming), sides.values()))
+        print(json.dumps({"card": torch.cuda.is_available() and torch.cuda.get_device_name()}), flush=True)
         for size in given.requests:
-            print(json.dumps(bursts(small, given.model, prompts, size, given.repeats)), flush=True)
-        for requests in (1, 8, 32, 64) if large else ():
-            print(
-                json.dumps({"requests": requests} | {name: step_ms(sides[name], requests) for name in large}),
-                flush=True,
-            )
+            print(json.dumps(bursts(sides, given.model, prompts, size, given.repeats)), flush=True)
 
 
 if __name__ == "__main__":

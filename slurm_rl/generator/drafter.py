@@ -31,6 +31,10 @@ from slurm_rl.weights.tensors import ModelFiles
 class DraftingReceiver(Receiver):
     """The worker extension of a replica with a draft."""
 
+    def slurm_rl_read_draft(self: Any) -> None:
+        """Reads an EAGLE-3 head's files again, which benchmarks/speculation.py has trained meanwhile."""
+        _read(self.model_runner.get_draft_model(), None)
+
 
 def _load_from_files() -> None:
     """vLLM would load a draft as it loads the policy: as dummy weights, or by reading all of the policy's files."""

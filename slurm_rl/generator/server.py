@@ -22,6 +22,15 @@ from slurm_rl.weights.store import host_store
 
 log = logging.getLogger("slurm_rl.generator")
 
+# vLLM's classes of drafts. It would start one more Python to inspect each.
+_EAGLE3 = "LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM"
+_OWN_HEADS = {
+    "DeepseekV3ForCausalLM": "DeepSeekMTPModel",
+    "Glm4MoeForCausalLM": "Glm4MoeMTPModel",
+    "Qwen3_5ForConditionalGeneration": "Qwen3_5MTP",
+    "Qwen3_5MoeForConditionalGeneration": "Qwen3_5MoeMTP",
+}
+
 compat.hide_flashinfer()
 compat.skip_needless_warm_up()
 compat.meet_through_files()
@@ -66,7 +75,10 @@ def _prepare(program: Program, folder: str, options: dict[str, Any], gpus: int) 
         compat.avoid_flashinfer(options)
     settings = read_json(Path(folder, "config.json"))
     sees = "vision_config" in settings if HOSTED else program.config.data.images
-    compat.prepare(settings.get("architectures", []), alone=gpus == 1, may_fork=not sees)
+    classes = settings.get("architectures", [])
+    if not HOSTED and (draft := program.config.generator.draft):
+        classes = [*classes, *(_EAGLE3 if draft.name else map(_OWN_HEADS.get, classes))]
+    compat.prepare(classes, alone=gpus == 1, may_fork=not sees)
     return socket.create_server((program.host, 0), backlog=4096)
 
 

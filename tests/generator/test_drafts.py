@@ -14,6 +14,7 @@ from slurm_rl.config import load_config
 from slurm_rl.coordinator.pool import Pool
 from slurm_rl.errors import InputError
 from slurm_rl.preflight import prepare
+from slurm_rl.supervisor.environment import SHARED_GPU
 from slurm_rl.types import Filtered, Sampling
 
 GPU = torch.cuda.is_available()
@@ -63,7 +64,8 @@ CASES = [
 @pytest.mark.parametrize("case", CASES)
 def test_a_draft_follows_each_sync_and_leaves_the_samples_those_of_the_policy(tmp_path, monkeypatch, case):
     """The replica starts with dummy weights, and on a GPU sleeps. Its requests are first too many for a draft."""
-    monkeypatch.setenv("NCCL_HOSTID", "sender")
+    for name, value in (SHARED_GPU | {"NCCL_HOSTID": "sender"}).items():  # both ends of a link must agree
+        monkeypatch.setenv(name, value)
     (family, *fp8), rng = case.split("-"), random.Random(0)
     config, overrides = drafting(tmp_path, family)
     overrides += [f"model.max_seq_len={CONTEXT}", "generator.vllm.load_format=dummy"]

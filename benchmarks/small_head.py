@@ -1,25 +1,16 @@
-"""Trains a small EAGLE-3 head for a Llama-like model on its own GSM8K replies, for speculation.py. Prints JSON.
+"""Trains a small EAGLE-3 head for a Llama-like model on its own replies, in about a minute of one GPU."""
 
-python benchmarks/train_draft.py MODEL gsm8k/train.jsonl OUT [--replies 7000] [--seconds 40]
-
-It needs one GPU. The problems that speculation.py asks are left out.
-"""
-
-import argparse
 import itertools
 import json
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
-from generation import replica_of
 from safetensors.torch import save_file
-from speculation import HELD_OUT, on_gsm8k, play, problems
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AutoModelForCausalLM
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -32,6 +23,7 @@ class Head(nn.Module):
     def __init__(self, policy: Any, words: Tensor) -> None:
         super().__init__()
         config, self.size = policy.config, policy.config.head_dim
+        self.words, self.taps = words, _taps(policy)
         hidden, keys = config.hidden_size, config.num_key_value_heads * self.size
         norms = [LlamaRMSNorm(hidden, config.rms_norm_eps) for _ in range(7)]
         self.fc, self.fc_norm, self.norm = nn.Linear(3 * hidden, hidden, False), nn.ModuleList(norms[:3]), norms[3]
@@ -64,12 +56,52 @@ class Head(nn.Module):
         return logits
 
 
+def _taps(policy: Any) -> list[int]:
+    layers = policy.config.num_hidden_layers
+    return [layers // 4, 5 * layers // 8, layers]
+
+
 @torch.no_grad()
-def hidden_states(policy: Any, taps: list[int], sequences: list[list[int]]) -> Tensor:
+def sample(policy: Any, prompts: list[list[int]], longest: int) -> list[list[int]]:
+    """Each prompt with a reply. All go token by token from their first, and those that have ended are dropped.
+
+    A replica would do the same, but the head is to be trained while the replicas start.
+    """
+    config, model, rows_B = policy.config, policy.model, torch.arange(len(prompts), device=DEVICE)
+    ids_BT = torch.tensor([prompt + [-1] * (longest - len(prompt)) for prompt in prompts], device=DEVICE)
+    shape = 2, len(prompts), config.num_key_value_heads, 0, config.head_dim
+    caches, going_B = [policy.lm_head.weight.new_empty(shape) for _ in model.layers], rows_B >= 0
+    for at in range(longest - 1):
+        if not at % 32:
+            for number, cache in enumerate(caches):
+                caches[number] = pad(cache[:, going_B], (0, 0, 0, 32))
+            if not len(rows_B := rows_B[going_B]):
+                break
+            going_B = going_B[going_B]
+        hidden = model.embed_tokens(ids_BT[rows_B, at : at + 1].clamp(min=0))
+        angle = model.rotary_emb(hidden, torch.full((1, 1), at, device=DEVICE))
+        for layer, cache in zip(model.layers, caches, strict=True):
+            own, normed = layer.self_attn, layer.input_layernorm(hidden)
+            q, k, v = (one(normed).view(len(hidden), -1, 1, shape[-1]) for one in (own.q_proj, own.k_proj, own.v_proj))
+            q, cache[0, :, :, at : at + 1] = apply_rotary_pos_emb(q, k, *angle)
+            cache[1, :, :, at : at + 1] = v
+            with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):  # cuDNN would plan anew for each length
+                mixed = scaled_dot_product_attention(q.view(*k.shape[:2], -1, shape[-1]), *cache[:, :, :, : at + 1])
+            hidden = hidden + own.o_proj(mixed.reshape_as(hidden))
+            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        chances_BW = policy.lm_head(model.norm(hidden[:, 0])).softmax(-1, dtype=torch.float32)
+        drawn_B, given_B = (chances_BW / torch.empty_like(chances_BW).exponential_()).argmax(-1), ids_BT[rows_B, at + 1]
+        ids_BT[rows_B, at + 1] = torch.where(going_B & (given_B < 0), drawn_B, given_B)
+        going_B &= (given_B >= 0) | (drawn_B != config.eos_token_id)
+    return [row[: row.index(-1)] if row[-1] < 0 else row for row in ids_BT.tolist()]
+
+
+@torch.no_grad()
+def hidden_states(policy: Any, sequences: list[list[int]]) -> Tensor:
     """For all tokens in a row, what comes out of the tapped layers."""
     found = policy.lm_head.weight.new_empty(sum(map(len, sequences)), 3, policy.config.hidden_size)
     at, outputs = 0, []
-    for tap in taps:
+    for tap in _taps(policy):
         policy.model.layers[tap - 1].register_forward_hook(lambda _layer, _given, output: outputs.append(output))
     for batch in itertools.batched(sequences, 64):
         ids = nn.utils.rnn.pad_sequence(list(map(torch.tensor, batch)), batch_first=True).to(DEVICE)
@@ -80,11 +112,10 @@ def hidden_states(policy: Any, taps: list[int], sequences: list[list[int]]) -> T
     return found
 
 
-def train(policy: Any, sequences: list[list[int]], seconds: float) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The head's tensors, and figures. It learns the policy's whole distribution, and not only the sampled token."""
-    layers = policy.config.num_hidden_layers
-    taps, lengths = [layers // 4, 5 * layers // 8, layers], torch.tensor(list(map(len, sequences)), device=DEVICE)
-    states, ids = hidden_states(policy, taps, sequences), torch.tensor(list(itertools.chain(*sequences)), device=DEVICE)
+def train(policy: Any, sequences: list[list[int]], seconds: float) -> tuple[Head, dict[str, Any]]:
+    """The head, and figures. It learns the policy's whole distribution, and not only the sampled token."""
+    lengths = torch.tensor(list(map(len, sequences)), device=DEVICE)
+    states, ids = hidden_states(policy, sequences), torch.tensor(list(itertools.chain(*sequences)), device=DEVICE)
     owners, starts = torch.repeat_interleave(lengths), lengths.cumsum(0) - lengths
     words = ids.bincount(minlength=policy.config.vocab_size).topk(VOCAB).indices.sort().values
     head, theirs = Head(policy, words).to(DEVICE), policy.lm_head.weight[words]
@@ -114,35 +145,15 @@ def train(policy: Any, sequences: list[list[int]], seconds: float) -> tuple[dict
             optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * min(steps / 30, left)
             optimizer.step()
             optimizer.zero_grad()
+    return head, {"tokens": len(ids), "steps": steps, "overlaps": torch.stack(overlaps).tolist()}
+
+
+def save(head: Head, model: Path, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
     tensors = {name: one.bfloat16().cpu() for name, one in head.state_dict().items()}
-    figures = {"taps": taps, "tokens": len(ids), "steps": steps, "overlaps": torch.stack(overlaps).tolist()}
-    return tensors | {"d2t": words.cpu() - torch.arange(VOCAB)}, figures
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("model", "gsm8k", "out"):
-        parser.add_argument(name, type=Path)
-    parser.add_argument("--replies", type=int, default=7000)
-    parser.add_argument("--seconds", type=float, default=40, help="of training")
-    given = parser.parse_args()
-    prompts = list(itertools.islice(itertools.cycle(problems(given.model, given.gsm8k)[HELD_OUT:]), given.replies))
-    quick = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [32, 512]}
-    overrides = [*on_gsm8k(given.model, 7), f"generator.vllm.compilation_config={json.dumps(quick)}"]
-    with tempfile.TemporaryDirectory() as folder, replica_of(Path(folder), overrides) as address:
-        replies = (played := play(address, prompts, given.model, 0)).replies
-        print(json.dumps({"generate_s": round(played.seconds, 1)}), flush=True)
-    sequences = sorted((prompt + list(reply.tokens) for prompt, reply in zip(prompts, replies, strict=True)), key=len)
-    policy = AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.bfloat16).to(DEVICE).requires_grad_(False)
-    tensors, figures = train(policy, sequences, given.seconds)
-    given.out.mkdir(parents=True)
-    save_file(tensors, given.out / "model.safetensors")
-    settings = json.loads((given.model / "config.json").read_text())
+    save_file(tensors | {"d2t": head.words.cpu() - torch.arange(VOCAB)}, folder / "draft")
+    (folder / "draft").replace(folder / "model.safetensors")
+    settings = json.loads((model / "config.json").read_text())
     settings |= {"num_hidden_layers": 1, "tie_word_embeddings": False, "draft_vocab_size": VOCAB}
-    settings |= {"eagle_aux_hidden_state_layer_ids": figures["taps"], "fc_norm": True, "norm_output": True}
-    (given.out / "config.json").write_text(json.dumps(settings, indent=2))
-    print(json.dumps(figures), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    settings |= {"eagle_aux_hidden_state_layer_ids": head.taps, "fc_norm": True, "norm_output": True}
+    (folder / "config.json").write_text(json.dumps(settings, indent=2))
