@@ -1,13 +1,15 @@
-"""How long generators stand idle under 1,024 concurrent episodes, with drained and with in-flight weight updates.
+"""How long generators and the trainer wait under 1,024 concurrent episodes, with each way of overlapping them.
 
-python benchmarks/agent_episodes.py
+python benchmarks/agent_episodes.py [--ways drain keep_cache streaming older]
 
 Real: the coordinator's loop, batches, routing, environments, chat endpoint over HTTP, chat template and tokenizer.
-Simulated, by sleeping for the times below: the replicas, the trainer, the weight sync and the tools.
+Simulated, by sleeping for the times below: the replicas, the trainer, the weight sync and the tools. The
+clock is simulated too: the coordinator's own work takes no time on it, and is reported as `coordinator_cores`.
 """
 
 import argparse
 import asyncio
+import contextlib
 import json
 import math
 import random
@@ -21,6 +23,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
+import virtual_time
 
 from slurm_rl.agents import Context, Environment, Policy, Task
 from slurm_rl.agents.runner import EpisodeRunner
@@ -34,15 +37,21 @@ from slurm_rl.coordinator.pool import Pool
 from slurm_rl.coordinator.prefetch import Prefetcher
 from slurm_rl.loggers.reporter import Reporter
 from slurm_rl.rundir.run import RunDir
-from slurm_rl.types import Reply, Sampling
+from slurm_rl.types import Episode, Reply, Sampling
 
 MODEL, GROUP = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
+WAYS = {  # rollout.weight_update, rollout.max_age and trainer.streaming
+    "drain": ("drain", 1, True),
+    "keep_cache": ("keep_cache", 1, False),
+    "streaming": ("keep_cache", 1, True),
+    "older": ("keep_cache", 2, True),
+}
 
 
 @dataclass(frozen=True)
 class Workload:
     episodes: int = 1024  # of a step, and at a time
-    steps: int = 4  # the first and the last are not measured
+    steps: int = 4  # that are measured, after the first
     max_turns: int = 14  # uniform from 2
     turn_tokens: int = 150
     tool_median_s: float = 2.0  # log-normal
@@ -52,7 +61,8 @@ class Workload:
     slots: int = 64  # requests that a replica runs at a time
     token_s: float = 0.02
     prefill_token_s: float = 0.0001
-    train_s: float = 60.0
+    train_s: float = 60.0  # for a mean batch at once
+    part_s: float = 2.0  # more, for each part of it that comes early
     sync_s: float = 15.0
 
 
@@ -97,15 +107,27 @@ class Replica:
         return Reply(self.tokens, [-1.0] * len(self.tokens), False, version)
 
 
+class Measured(Exception):
+    pass
+
+
 class Engines:
-    extra_gpus, version, trainer_is_busy = 0, 0, False
+    extra_gpus, version, trainer_is_busy, tokens_at_once = 0, 0, False, 8 * 16384
 
     def __init__(self, load: Workload, replicas: list[Any]) -> None:
         self.load, self.pool, self.marks = load, Pool(replicas), []
 
-    async def train(self, step: int, samples: list[Any]) -> dict[str, float]:
-        await asyncio.sleep(self.load.train_s)
+    async def train(self, step: int, episodes: list[Episode]) -> dict[str, float]:
+        mean_tokens = self.load.episodes * (1 + self.load.max_turns / 2) * self.load.turn_tokens
+        await asyncio.sleep(self.load.train_s * sum(one.length for one in episodes) / mean_tokens)
         return {"skipped_updates": 0}
+
+    async def train_rest(self, step: int, updates: list[list[Episode]], _scale: float) -> dict[str, float]:
+        return await self.train(step, updates[0])
+
+    async def train_early(self, step: int, _action: str, updates: list[list[Episode]]) -> None:
+        await self.train(step, updates[0])
+        await asyncio.sleep(self.load.part_s)
 
     async def sync(self, version: int) -> None:
         for replica in self.pool.replicas:
@@ -117,12 +139,14 @@ class Engines:
         gauges = [replica.busy.add(0) for replica in self.pool.replicas]
         area, empty_s = sum(one.area for one in gauges), sum(one.empty_s for one in gauges)
         self.marks.append((time.monotonic(), time.process_time(), area, empty_s))
+        if version > self.load.steps:
+            raise Measured
 
 
 class Agent(Environment):
     async def run(self, policy: Policy) -> float:
         shared, endpoint, messages = self.context.shared, await policy.endpoint(), await self.start()
-        load, draw = shared["load"], random.Random(next(shared["seeds"]))  # the same episodes for both kinds of update
+        load, draw = shared["load"], random.Random(next(shared["seeds"]))  # the same episodes for every way
         url, headers = f"{endpoint.base_url}/chat/completions", {"Authorization": f"Bearer {endpoint.api_key}"}
         shared["episodes"].add(1)
         for _ in range(draw.randint(2, load.max_turns)):
@@ -135,17 +159,19 @@ class Agent(Environment):
         return draw.random()
 
 
-async def measure(load: Workload, update: str, model: Path, folder: str) -> dict[str, Any]:
+async def measure(load: Workload, way: str, model: Path, folder: str) -> dict[str, Any]:
+    update, age, streams = WAYS[way]
     rollout = {"prompts_per_step": load.episodes // GROUP, "samples_per_prompt": GROUP, "max_new_tokens": None}
-    overrides = [f"rollout={json.dumps(rollout | {'max_age': 1, 'weight_update': update})}", "algorithm.mismatch=plain"]
-    overrides += [f"env={{environment: 'benchmark:Agent', concurrency: {load.episodes}}}", f"steps={load.steps}"]
+    overrides = [f"rollout={json.dumps(rollout | {'max_age': age, 'weight_update': update})}", "steps=1000"]
+    overrides += ["algorithm={mismatch: plain, std: group, kl_coef: 0}"]  # as MLPerf's, in what streaming depends on
+    overrides += [f"env={{environment: 'benchmark:Agent', concurrency: {load.episodes}}}"]
     overrides += ["model.max_seq_len=16384", "trainer.micro_batch_tokens=null", "checkpoint.every=null"]
     config, run = load_config("quickstart", overrides), RunDir(Path(folder))
     tokenizer = open_tokenizer(str(model))
     (run.path / "config.yaml").write_text(yaml_text.dump(config.model_dump()))
     tokens = [*tokenizer.encode(" so" * (load.turn_tokens - 1)), tokenizer.eos_token_id]
     engines = Engines(load, [Replica(load, tokens) for _ in range(load.replicas)])
-    tasks = [(Task("Repair it. " * 200, "", "main"), [])] * (load.episodes * load.steps)
+    tasks = [(Task("Repair it. " * 200, "", "main"), [])] * (load.episodes * (load.steps + 1 + age))
 
     context = Context(config, run, shared={"load": load, "episodes": Gauge(), "seeds": iter(range(len(tasks)))})
     session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
@@ -157,14 +183,20 @@ async def measure(load: Workload, update: str, model: Path, folder: str) -> dict
     clock = Clock(SimpleNamespace(ending=None), 0, None)
     reporter = Reporter(run, config)
     async with asyncio.TaskGroup() as group:
-        batches = Prefetcher(config, RolloutSource(config, runner, tasks, 0))
-        await Loop(config, run, engines, batches, [], reporter, clock, group).run(0)
+        batches = Prefetcher(config, RolloutSource(config, runner, tasks, 0), streams=streams)
+        with contextlib.suppress(Measured):
+            await Loop(config, run, engines, batches, [], reporter, clock, group).run(0)
+        batches.cancel()
     await episode_runner.close()
     reporter.close()
 
-    seconds, cpu_s, area, empty_s = (b - a for a, b in zip(engines.marks[1], engines.marks[-2], strict=True))
+    seconds, cpu_s, area, empty_s = (b - a for a, b in zip(engines.marks[1], engines.marks[-1], strict=True))
+    rows = run.metrics.read()[1:]
     return {
-        "step_s": seconds / (load.steps - 2),
+        "step_s": seconds / load.steps,
+        "trainer_idle_share": sum(row["generate_s"] - row.get("overlapped_s", 0) for row in rows) / seconds,
+        "waiting_share": sum(row["generate_s"] for row in rows) / seconds,  # for the batch, with or without parts
+        "trainer_left_s": sum(row["step_s"] - row["generate_s"] - row["sync_s"] for row in rows) / load.steps,
         "replicas_idle_share": empty_s / seconds / load.replicas,
         "slots_idle_share": 1 - area / seconds / load.replicas / load.slots,
         "peak_episodes": context.shared["episodes"].peak,
@@ -174,10 +206,10 @@ async def measure(load: Workload, update: str, model: Path, folder: str) -> dict
     }
 
 
-def one(load: Workload, update: str, model: Path) -> dict[str, Any]:
+def one(load: Workload, way: str, model: Path) -> dict[str, Any]:
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)  # as in a job
     with tempfile.TemporaryDirectory() as folder:
-        return asyncio.run(measure(load, update, model, folder))
+        return virtual_time.run(measure(load, way, model, folder))
 
 
 def main() -> None:
@@ -186,12 +218,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for field in fields(Workload):
         parser.add_argument(f"--{field.name.replace('_', '-')}", type=field.type, default=field.default)
-    load = Workload(**vars(parser.parse_args()))
-    if load.steps < 3 or load.episodes % GROUP:
-        parser.error(f"--steps must be at least 3, and --episodes a multiple of {GROUP}")
-    model = Path(snapshot_download(MODEL, allow_patterns=["config.json", "generation_config.json", "token*.json"]))
-    with ProcessPoolExecutor(2) as pool:
-        results = {update: pool.submit(one, load, update, model) for update in ("drain", "keep_cache")}
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    given = vars(parser.parse_args())
+    ways, load = given.pop("ways"), Workload(**given)
+    if load.steps < 1 or load.episodes % GROUP:
+        parser.error(f"--steps must be at least 1, and --episodes a multiple of {GROUP}")
+    model = Path(snapshot_download(MODEL, allow_patterns=["*config.json", "token*.json"]))
+    with ProcessPoolExecutor(len(ways)) as pool:
+        results = {way: pool.submit(one, load, way, model) for way in ways}
     print(json.dumps({"simulated": asdict(load)} | {key: value.result() for key, value in results.items()}, indent=1))
 
 

@@ -51,16 +51,29 @@ def shipped_advantage(settings: Algorithm) -> Callable[..., Any]:
 
 def batch_advantages(rewards: Sequence[Sequence[float]], settings: Algorithm) -> list[list[float]]:
     """Each reward less its group's baseline, divided by the std of the batch's rewards or of the baseline's."""
-    if not (settings.normalize_std and settings.std == "batch"):
-        return [group_advantages(group, settings) for group in rewards]
-    every, plain = list(itertools.chain(*rewards)), settings.model_copy(update={"normalize_std": False})
-    scale = max(float(np.std(every, ddof=1)) if every[1:] else 0.0, LEAST_STD)
-    return [[advantage / scale for advantage in group_advantages(group, plain)] for group in rewards]
+    std = batch_std(list(itertools.chain(*rewards)), settings)
+    return [[advantage / std for advantage in unscaled_advantages(group, settings)] for group in rewards]
+
+
+def unscaled_advantages(rewards: Sequence[float], settings: Algorithm) -> list[float]:
+    """A group's advantages as far as they follow from the group alone. They are yet to be divided by `batch_std`."""
+    plain = settings.model_copy(update={"normalize_std": False}) if settings.divides_by_batch_std else settings
+    return group_advantages(rewards, plain)
+
+
+def batch_std(rewards: Sequence[float], settings: Algorithm) -> float:
+    """The std of all the batch's rewards, or 1 if the settings do not divide by it."""
+    if not settings.divides_by_batch_std:
+        return 1.0
+    return max(float(np.std(rewards, ddof=1)) if rewards[1:] else 0.0, LEAST_STD)
 
 
 def group_advantages(rewards: Sequence[float], settings: Algorithm) -> list[float]:
     """The advantages of one group, normalised by its own std."""
     rewards_G = np.asarray(rewards, dtype=np.float64)
+    if settings.baseline != "leave_one_out" and not all_equal(rewards):
+        scale = rewards_G.std(ddof=1) + 1e-6 if settings.normalize_std else 1.0
+        return ((rewards_G - rewards_G.mean()) / scale).tolist()
     advantages = []
     for index, reward in enumerate(rewards_G):
         peers = np.delete(rewards_G, index) if settings.baseline == "leave_one_out" else rewards_G

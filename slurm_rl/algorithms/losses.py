@@ -67,6 +67,12 @@ class Totals:
     episodes: float
     max_reply_length: int
 
+    def divisor(self, settings: Algorithm) -> float:
+        """What the update's sum is divided by."""
+        if settings.reduction == "token":
+            return max(self.tokens, 1)
+        return (self.episodes or 1) * (self.max_reply_length if settings.reduction == "constant" else 1)
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -155,12 +161,10 @@ def policy_loss(
 
     def reduced(values_V: Tensor) -> Tensor:
         """Each token's part of the whole update's mean."""
-        if settings.reduction == "token":
-            return values_V / max(totals.tokens, 1)
-        if settings.reduction == "constant":
-            return values_V / ((totals.episodes or 1) * totals.max_reply_length)
+        if settings.reduction != "sequence":
+            return values_V / totals.divisor(settings)
         values_V = values_V if episode_fraction_V is None else values_V * episode_fraction_V  # each episode counts once
-        return values_V / sequences.lengths(values_V) / (totals.episodes or 1)
+        return values_V / sequences.lengths(values_V) / totals.divisor(settings)
 
     loss_V = reduced(loss_V)
     with torch.no_grad():
@@ -169,7 +173,8 @@ def policy_loss(
             gap_V, entropy_V = gap_V.double(), -(logprobs.cur_V - logprobs.gen_V).exp() * logprobs.cur_V
             columns += [kl_V, clip_V != 0, clip_V < 0, clip_V > 0, outside_V]
             columns += [gap_V.abs().exp(), _k3(gap_V), _k3(-gap_V), entropy_V]
-            columns += [] if teacher_VK is None else [logprobs.old_V - teacher_VK[:, 0]]
+            if loss.distilled:  # episodes that all failed have no teacher's column, and no valid token
+                columns.append(logprobs.old_V - (0 if teacher_VK is None else teacher_VK[:, 0]))
         else:  # so that an accuracy is one of pairs, and not of their tokens
             own = [reduced(values_V) * totals.tokens for values_V in own]
         sums = torch.stack([column_V.double() for column_V in (*columns, *own)]).sum(1)

@@ -151,6 +151,15 @@ class Algorithm(Section):
         return {key: name for key, name in named.items() if name and name not in (*LOSSES, *ADVANTAGES)}
 
     @property
+    def divides_by_batch_std(self) -> bool:
+        return self.normalize_std and self.std == "batch"
+
+    @property
+    def scales_by_batch(self) -> bool:
+        """Whether the batch's std reaches the loss. A student need not learn from its rewards."""
+        return self.divides_by_batch_std and not (self.distillation and not self.distillation.reward_weight)
+
+    @property
     def trains_every_sample(self) -> bool:
         """Whether a sample without an advantage may have a gradient, and so needs its backward pass."""
         return bool(self.kl_coef or self.entropy_coef or self.critic or self.distillation) or (

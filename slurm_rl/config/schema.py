@@ -154,6 +154,9 @@ class Trainer(Section):
     """The passes over the training data, in place of `steps`. The launch counts the rows, and sets `steps`."""
     ppo_epochs: PositiveInt = 1
     """The number of passes over each batch."""
+    streaming: bool | None = None
+    """Whether the trainer [starts on finished groups](algorithms.md#training-while-replies-are-generated) while others
+    are being generated, wherever that is exact. By default it does if it has GPUs of its own."""
     micro_batch_tokens: PositiveInt | None = None
     """The tokens in a micro-batch, which changes speed and memory but not the gradient. By default [the job
     chooses](models.md#settings-that-choose-themselves)."""

@@ -23,6 +23,7 @@ from slurm_rl.coordinator.loop import Loop
 from slurm_rl.coordinator.pool import open_session
 from slurm_rl.coordinator.prefetch import Prefetcher
 from slurm_rl.coordinator.stored import ReplaySource, read_batches
+from slurm_rl.coordinator.streaming import streams
 from slurm_rl.coordinator.teachers import Teachers
 from slurm_rl.coordinator.validation import Validates, Validator
 from slurm_rl.coordinator.validation_loss import LossValidator, TeacherValidator
@@ -56,7 +57,7 @@ def _batches(
     runner: RolloutRunner,
     prompts: Stream | None,
     teachers: Teachers | None,
-    images: ImageProcessor | None,
+    engines: Engines,
 ) -> Prefetcher:
     """The batches of the steps after the newest checkpoint."""
     config, run, start = program.config, program.run, program.run.checkpoints.progress()
@@ -64,13 +65,14 @@ def _batches(
         return Prefetcher(config, ReplaySource(RunDir(Path(config.rollout.replay)), start.step))
     assert prompts
     if config.offline:
-        return Prefetcher(config, DataSource(config, prompts, start.prompts_drawn, images))
+        return Prefetcher(config, DataSource(config, prompts, start.prompts_drawn, engines.pool.images))
     path = run.checkpoints.prefetched_path(start.step)
     ready = read_batches(path) if path.exists() else []
     advantage = load_kept(run, name) if (name := config.algorithm.own_functions.get("advantage")) else None
     rates = itertools.chain(run.pass_rates.read(), *(batch.pass_rates for batch in ready))
     drawn = (ready[-1] if ready else start).prompts_drawn
-    return Prefetcher(config, RolloutSource(config, runner, prompts, drawn, advantage, rates, teachers), ready)
+    source = RolloutSource(config, runner, prompts, drawn, advantage, rates, teachers)
+    return Prefetcher(config, source, ready, streams=streams(config, own_gpus=engines.trainer.has_own_gpus))
 
 
 def _validators(
@@ -142,7 +144,7 @@ async def coordinate(program: Program) -> None:
         if config.evaluation:
             assert isinstance(validators[0], Validator)
             return await evaluate(config, run, engines, validators[0], clock)
-        batches = _batches(program, runner, prompts, teachers, images)
+        batches = _batches(program, runner, prompts, teachers, engines)
         fp32 = engines.monitor.device == "cpu" and not spec.recurrent
         await Loop(config, run, engines, batches, validators, reporter, clock, tasks, program.gpus, fp32).run(
             start.step

@@ -2,14 +2,15 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 from typing import Any, Protocol
 
-from slurm_rl.algorithms.advantages import advantages_by, all_equal, shipped_advantage
+from slurm_rl.algorithms.advantages import advantages_by, all_equal, batch_std, shipped_advantage, unscaled_advantages
 from slurm_rl.algorithms.rewards import shape_reward
 from slurm_rl.config import Config
 from slurm_rl.config.algorithm import DynamicSampling
+from slurm_rl.coordinator.arrivals import Arrivals
 from slurm_rl.coordinator.episodes import RolloutRunner
 from slurm_rl.coordinator.images import ImageProcessor
 from slurm_rl.coordinator.skipping import Skipper, pass_rate
@@ -41,6 +42,7 @@ class Batch:
 class _Draw:
     """What a batch has taken from the data so far."""
 
+    arrivals: Arrivals | None = None
     end: int = 0  # the position after its last prompt
     skipped: int = 0
     pass_rates: list[PassRate] = dataclasses.field(default_factory=list)
@@ -98,9 +100,9 @@ class RolloutSource:
         self._skips = config.data.skip_solved or config.data.skip_hopeless
         self._turn, self._failures = asyncio.Lock(), FailureWatch()
 
-    async def next(self) -> Batch:
-        """Calls take their prompts in the order in which they were started."""
-        draw = _Draw()
+    async def next(self, arrivals: Arrivals | None = None) -> Batch:
+        """Calls take their prompts in the order in which they were started. `arrivals` gets each group as it ends."""
+        draw = _Draw(arrivals)
         if dynamic := self._algorithm.dynamic_sampling:
             async with self._turn:  # how many prompts a batch takes is known only when it is complete
                 played, kept, rounds = await self._until_full(dynamic, draw)
@@ -109,6 +111,8 @@ class RolloutSource:
             played = kept = await self._play(self._rollout.prompts_per_step, draw)
             metrics = {}
         episodes = self._with_advantages(kept)
+        if arrivals and self._algorithm.scales_by_batch:
+            arrivals.advantage_scale = 1 / batch_std(list(map(self._reward, scored(episodes))), self._algorithm)
         version = min(episode.version for episode in episodes if episode.samples[0].reply)
         rollouts = show("train", episodes, self._rollout.samples_per_prompt, self._shown)
         episodes = [dataclasses.replace(episode, text={}) for episode in episodes]
@@ -130,11 +134,16 @@ class RolloutSource:
                 tasks[self._drawn] = task
             draw.end = self._drawn = self._drawn + 1
         filters = rollout.model_dump(include={"top_p", "top_k"}, exclude_none=True)
+        if draw.arrivals:
+            draw.arrivals.groups |= dict.fromkeys(tasks)
 
         async def play(position: int) -> Group:
             size, name = rollout.samples_per_prompt, f"train/{position}"
             group = await self._runner.group(*tasks[position], size, rollout.temperature, name, **filters)
-            return await self._teachers.score(group) if self._teachers else group
+            group = await self._teachers.score(group) if self._teachers else group
+            if draw.arrivals:
+                draw.arrivals.groups[position] = self._on_its_own(group) if self._is_kept(group) else []
+            return group
 
         groups = await together(map(play, tasks))
         check_rewards(_episodes(groups), "a batch")
@@ -147,16 +156,11 @@ class RolloutSource:
     async def _until_full(self, settings: DynamicSampling, draw: _Draw) -> tuple[list[Group], list[Group], int]:
         """All groups that were played, the first ones whose rewards differ, and the number of rounds."""
         wanted, played = self._rollout.prompts_per_step, []
-
-        def varies(group: Group) -> bool:
-            shaped = settings.reward == "shaped"
-            return not all_equal([self._reward(one) if shaped else one.reward for one in scored(group)])
-
         for rounds in range(1, settings.max_batches + 1):
             played += await self._play(int(settings.batch_multiplier * wanted), draw)
-            if len(kept := list(filter(varies, played))) >= wanted:
+            if len(kept := list(filter(self._is_kept, played))) >= wanted:
                 return played, kept[:wanted], rounds
-        flat = [rewarded for group in played if not varies(group) and len(rewarded := scored(group)) > 1]
+        flat = [rewarded for group in played if not self._is_kept(group) and len(rewarded := scored(group)) > 1]
         right, failed = sum(group[0].reward > 0 for group in flat), len(played) - len(kept) - len(flat)
         raise RunError(
             f"dynamic sampling found {len(kept)} of the {wanted} groups it needs in {settings.max_batches} rounds: "
@@ -164,6 +168,12 @@ class RolloutSource:
             + (f", and in {failed} the rewards failed" if failed else "")
             + ". Use prompts that suit the model, or raise algorithm.dynamic_sampling.max_batches"
         )
+
+    def _is_kept(self, group: Group) -> bool:
+        """Whether a group may be trained on. Dynamic sampling demands that its rewards vary."""
+        if not (dynamic := self._algorithm.dynamic_sampling):
+            return True
+        return not all_equal([self._reward(one) if dynamic.reward == "shaped" else one.reward for one in scored(group)])
 
     def _reward(self, episode: Episode) -> float:
         return shape_reward(episode.reward, episode.length, self._algorithm)
@@ -179,9 +189,17 @@ class RolloutSource:
         except Exception as error:  # another attempt would meet it again
             why = error if isinstance(error, RunError) else describe(error)
             raise RunError(f"algorithm.advantage = {self._algorithm.advantage}: {why}") from None
+        return self._ready(_episodes(groups), advantages)
+
+    def _on_its_own(self, group: Group) -> Group:
+        """A group with the advantages that it has without the rest of its batch."""
+        return self._ready(group, iter(unscaled_advantages(list(map(self._reward, scored(group))), self._algorithm)))
+
+    def _ready(self, episodes: list[Episode], advantages: Iterator[float]) -> list[Episode]:
+        """The episodes as they are trained on, given the advantages of those that have a reward."""
         return [
             dataclasses.replace(one, masked=self._is_masked(one), advantage=0.0 if one.failure else next(advantages))
-            for one in _episodes(groups)
+            for one in episodes
         ]
 
     def _is_masked(self, episode: Episode) -> bool:

@@ -1,6 +1,7 @@
 """The trainer and the replicas as the loop uses them: one action at a time, with the GPUs free for it."""
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 
 import aiohttp
@@ -12,7 +13,7 @@ from slurm_rl.coordinator.pool import Pool, Replica
 from slurm_rl.coordinator.trainer_client import TrainerClient
 from slurm_rl.coordinator.weight_sync import WeightSync
 from slurm_rl.errors import PeerLost, Transient
-from slurm_rl.rundir.trainer_commands import TrainerCommand
+from slurm_rl.rundir.trainer_commands import Action, TrainerCommand
 from slurm_rl.runtime.program import Program
 from slurm_rl.types import Episode
 
@@ -21,6 +22,7 @@ class Engines:
     def __init__(self, program: Program, images: ImageProcessor | None = None) -> None:
         attempt, config = program.attempt, program.config
         self._attempt, self._placement, self._timeouts = attempt, place(config), config.timeouts
+        self._batch_size = config.batch_size
         self._turn = asyncio.Lock()  # the trainer does one thing at a time
         self.pool, self.trainer = Pool([], images), TrainerClient(attempt, config, images)
         self.monitor = ReplicaMonitor(attempt, config, self.pool)
@@ -44,6 +46,11 @@ class Engines:
     @property
     def trainer_is_busy(self) -> bool:
         return self.trainer.command is not None
+
+    @property
+    def tokens_at_once(self) -> int:
+        """The tokens that fill one micro-batch on every data-parallel rank."""
+        return self.trainer.micro_batch_tokens * self._placement.data_parallel
 
     def doing(self) -> dict[str, str]:
         """What each program is doing, for `slurm-rl status`."""
@@ -87,16 +94,28 @@ class Engines:
                 raise Transient(f"every replica is lost, and none came back in {alone_s:g} s")
 
     async def train(self, step: int, episodes: Sequence[Episode]) -> dict[str, float]:
-        await asyncio.to_thread(self.trainer.write_batch, "train", step, episodes)
+        return await self.train_rest(step, list(itertools.batched(episodes, self._batch_size)))
+
+    async def train_early(self, step: int, action: Action, updates: Sequence[Sequence[Episode]]) -> None:
+        """Has the trainer work on a part of a batch. That changes no weights, so a sync or a save may follow."""
+        await asyncio.to_thread(self.trainer.write_batch, action, step, updates)
+        async with self._turn:
+            await self.trainer.train(step, action)
+
+    async def train_rest(
+        self, step: int, updates: Sequence[Sequence[Episode]], advantage_scale: float = 1.0
+    ) -> dict[str, float]:
+        """Makes the step's updates, with these episodes and those that `train_early` has had."""
+        await asyncio.to_thread(self.trainer.write_batch, "train", step, updates)
         async with self._turn:
             await self._make_room()
-            metrics = await self.trainer.train(step)
+            metrics = await self.trainer.train(step, "train", advantage_scale)
             self.version = step
         return metrics
 
     async def measure(self, episodes: Sequence[Episode]) -> dict[str, float]:
         """The loss of the present weights on these episodes, which are not trained on."""
-        await asyncio.to_thread(self.trainer.write_batch, "validate", self.version, episodes)
+        await asyncio.to_thread(self.trainer.write_batch, "validate", self.version, [episodes])
         async with self._turn:
             await self._make_room()
             return await self.trainer.validate(self.version)

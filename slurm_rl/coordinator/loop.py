@@ -11,6 +11,7 @@ from slurm_rl.coordinator.health import HealthCheck, kl_limit
 from slurm_rl.coordinator.prefetch import Prefetcher
 from slurm_rl.coordinator.saves import Saves
 from slurm_rl.coordinator.step_record import StepRecorder, timed
+from slurm_rl.coordinator.streaming import Streamer
 from slurm_rl.coordinator.validation import Validates
 from slurm_rl.coordinator.validation_schedule import ValidationSchedule
 from slurm_rl.errors import RunError
@@ -60,8 +61,8 @@ class Loop:
     async def step(self, step: int) -> Row:
         """Makes one step, and returns its metrics."""
         batches, clock, row = self.batches, self.clock, self.record.new_row(step)
-        with timed(row, "step_s", "generate_s"):
-            batch = await clock.wait(batches.get(step), f"the batch of step {step}")
+        streamer = Streamer(self.config, self.engines, batches, clock, step)
+        batch = await streamer.receive(row)  # the trainer may start on finished groups meanwhile
         if place(self.config).colocated:  # a checkpoint's files are written from the trainer's only copy
             with timed(row, "checkpoint_s"):
                 await self.saves.finish()
@@ -69,9 +70,9 @@ class Loop:
         with timed(row, "step_s"):
             clock.check("train")
             await self.record.add_batch(row, batch)
-            row |= await self.engines.train(step, batch.episodes)
+            row |= await streamer.train(batch)
             batches.mark_trained()
-        clock.took("train", row["step_s"] - row["generate_s"])
+        clock.took("train", row["step_s"] - row["generate_s"] + row.get("overlapped_s", 0))
 
         with self.record.trained(row, batch):
             self.health.check(row)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,9 +39,13 @@ def for_router(episodes: Sequence[Episode], *, replay: bool) -> Sequence[Episode
     return [replace(one, samples=[replace(sample, experts=None) for sample in one.samples]) for one in episodes]
 
 
-def pack_batch(
-    episodes: Sequence[Episode],
-    batch_size: int,
+def pack_batch(episodes: Sequence[Episode], batch_size: int, *sizes: int, **kinds: Any) -> list[list[Update]]:
+    """As `pack_updates`, with an update for every `batch_size` episodes."""
+    return pack_updates(list(itertools.batched(episodes, batch_size)), *sizes, **kinds)
+
+
+def pack_updates(
+    updates: Sequence[Sequence[Episode]],
     ranks: int,
     max_tokens: int,
     *,
@@ -49,17 +53,18 @@ def pack_batch(
     paired: bool = False,
     pixels: Mapping[Image, Pixels] | None = None,
 ) -> list[list[Update]]:
-    """For each rank, its micro-batches in each update of `batch_size` episodes.
+    """For each rank, its micro-batches in each update.
 
     Unless they are `penalised` for their KL, samples without an advantage have no gradient, and get micro-batches of
     their own that come last. If episodes are `paired`, the two samples of each follow each other in one micro-batch.
     """
     shards: list[list[Update]] = [[] for _ in range(ranks)]
+    episodes = list(itertools.chain(*updates))
     samples = [sample for episode in episodes for sample in episode.samples]
     routed = next((array_from_text(one.experts).shape[1:] for one in samples if one.experts), None)
     taught = next((array_from_text(one.teacher).shape[1] for one in samples if one.teacher), 0)
     pack = partial(_pack, routed=routed, divided=len(samples) > len(episodes), taught=taught, pixels=pixels)
-    for update in itertools.batched(episodes, batch_size):
+    for update in updates:
         moving, idle = list[list[_Sequence]](), list[list[_Sequence]]()  # of what has to stay together
         for episode in update:
             part = moving if (penalised or episode.advantage) and not episode.masked else idle
@@ -107,10 +112,12 @@ def balance(lengths: Sequence[int], ranks: int, max_tokens: int, shared: Sequenc
 
 def _first_fit(order: list[int], lengths: Sequence[int], size: int) -> list[list[int]]:
     """Puts each sequence into the first bin with room. A sequence over `size` gets a bin to itself."""
-    bins, rooms = list[list[int]](), list[int]()
+    bins, rooms, first, shortest = list[list[int]](), list[int](), 0, min(lengths)
     for index in order:
         length = lengths[index]
-        for at in range(max(len(bins) - _OPEN_BINS, 0), len(bins)):
+        while first < len(bins) and (rooms[first] < shortest or first < len(bins) - _OPEN_BINS):
+            first += 1
+        for at in range(first, len(bins)):
             if rooms[at] >= length:
                 bins[at].append(index)
                 rooms[at] -= length

@@ -6,13 +6,17 @@ from collections import deque
 from collections.abc import Sequence
 
 from slurm_rl.config import Config
-from slurm_rl.coordinator.batches import Batch, BatchSource
+from slurm_rl.coordinator.arrivals import Arrivals
+from slurm_rl.coordinator.batches import Batch, BatchSource, RolloutSource
 from slurm_rl.hooks import run_hook
 
 
 class Prefetcher:
-    def __init__(self, config: Config, source: BatchSource, ready: Sequence[Batch] = ()) -> None:
-        """`ready` has the batches that the last checkpoint kept."""
+    def __init__(
+        self, config: Config, source: BatchSource, ready: Sequence[Batch] = (), *, streams: bool = False
+    ) -> None:
+        """`ready` has the batches that the last checkpoint kept. If it `streams`, the others have `arrivals`."""
+        self._streams, self._arrivals = streams, dict[int, Arrivals]()  # by step
         self._config, self._source, self._hook = config, source, run_hook(config)
         self._batches = deque(asyncio.Future[Batch]() for _ in ready)
         for future, batch in zip(self._batches, ready, strict=True):
@@ -24,8 +28,16 @@ class Prefetcher:
         max_age = 1 if self._config.offline else self._config.rollout.max_age
         ahead = max_age if self._hook.generates_to_the_end else min(max_age, self._config.steps - step)
         while len(self._batches) <= ahead:
-            self._batches.append(asyncio.create_task(self._source.next()))
+            if self._streams and isinstance(self._source, RolloutSource):
+                arrivals = self._arrivals[step + len(self._batches)] = Arrivals(self._config)
+                self._batches.append(asyncio.create_task(self._source.next(arrivals)))
+            else:
+                self._batches.append(asyncio.create_task(self._source.next()))
         return self._batches[0]
+
+    def take_arrivals(self, step: int) -> Arrivals | None:
+        """Where the groups of a batch that `get` has started appear as they end."""
+        return self._arrivals.pop(step, None)
 
     def mark_trained(self) -> None:
         self.prompts_drawn = self._batches.popleft().result().prompts_drawn

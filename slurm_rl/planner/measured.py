@@ -24,6 +24,7 @@ def compare_splits(
     if not rows or config.rollout.replay or config.offline:
         raise InputError(f"{run.path}: it has generated and trained no step; plan its config.yaml")
     seen = {key: median(row[key] for row in rows[1:] or rows) for key in _NEEDED}  # the first step warms up
+    seen["generate_s"] -= median(row.get("overlapped_s", 0) for row in rows[1:] or rows)  # the trainer's real wait
     config = changed(config, "model", name=run.inputs().model) if os.path.isdir(run.inputs().model) else config
     prompt = max(int(seen["tokens"] / config.rollout.samples_per_step - seen["response_length"]), 1)
     reply = min(max(seen["response_length"], 1), config.max_reply_length, config.model.max_seq_len - prompt)

@@ -102,8 +102,8 @@ class Attempt:
     def is_aborted(self, sync_group: int) -> bool:
         return bool(self.barrier("abort", sync_group).present())
 
-    def batch_path(self, action: str, step: int, rank: int) -> Path:
-        return self.path / "batches" / f"{action}_{step}.rank_{rank}.safetensors"
+    def batch_path(self, action: str, step: int, rank: int, part: int = 0) -> Path:
+        return self.path / "batches" / f"{action}_{step}.part_{part}.rank_{rank}.safetensors"
 
     def fail(self, program: str, message: str, *, secondary: bool = False, final: bool = False) -> None:
         failure = Failure(program, message, secondary, time.time(), final)

@@ -57,7 +57,8 @@ Update = list[Pack]  # one rank's shard of one optimiser step; every rank has as
 def write_batch(path: Path, updates: list[Update]) -> None:
     packs = [pack for update in updates for pack in update]
     pixels = {key: content for pack in packs for key, content in pack.pixels.items()}
-    arrays = {_STORED_AS.get(name, name): [getattr(pack, name) for pack in packs] for name in packs[0].columns}
+    names = packs[0].columns if packs else ()
+    arrays = {_STORED_AS.get(name, name): [getattr(pack, name) for pack in packs] for name in names}
     arrays |= {f"{_PIXELS}{key}": [np.frombuffer(content, np.uint8)] for key, content in pixels.items()}
     arrays |= {
         "format": [np.array([FORMAT])],
@@ -85,6 +86,8 @@ def read_batch(path: Path) -> list[Update]:
     arrays = safetensors.numpy.load(files.read(path))
     if arrays["format"][0] != FORMAT:
         raise InputError(f"{path}: it has format {arrays['format'][0]} and this release reads {FORMAT}")
+    if "lengths_S" not in arrays:  # the trainer has had all of the step's samples in earlier parts
+        return [[] for _ in arrays["update_packs"]]
     lengths = np.split(arrays["lengths_S"], np.cumsum(arrays["pack_sequences"])[:-1])
     cuts = np.cumsum([one.sum() for one in lengths])[:-1]
     keys = {one.name: _STORED_AS.get(one.name, one.name) for one in fields(Pack)[1:]}

@@ -7,7 +7,7 @@ from typing import Literal
 
 from slurm_rl.rundir.attempt import Attempt
 
-Action = Literal["connect", "sync", "train", "validate", "rest", "save", "load", "stop"]
+Action = Literal["connect", "sync", "score", "accumulate", "train", "validate", "rest", "save", "load", "stop"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class TrainerCommand:
     step: int
     sync_group: int = 0  # for connect: the number of the sync group to form
     receivers: int = 0  # and the generator workers on it
+    part: int = 0  # for score, accumulate and train: how many parts of the step's batch the trainer has had before
+    advantage_scale: float = 1.0  # for train: the factor that the advantages of all parts still lack
 
 
 class CommandChannel:

@@ -15,14 +15,14 @@ from slurm_rl.algorithms.schedules import policy_rate
 from slurm_rl.config.placement import place
 from slurm_rl.models import trained_vision
 from slurm_rl.rewards.stored import load_kept
-from slurm_rl.rundir.batch import read_batch
-from slurm_rl.rundir.trainer_commands import CommandChannel, stage_names
+from slurm_rl.rundir.batch import Update, read_batch
+from slurm_rl.rundir.trainer_commands import CommandChannel, TrainerCommand, stage_names
 from slurm_rl.runtime.program import Program, pass_on_warnings, run_program
 from slurm_rl.trainer import checkpoint, sizing
 from slurm_rl.trainer.policy import Policy
 from slurm_rl.trainer.ranks import Ranks, start_ranks
 from slurm_rl.trainer.sender import Sender
-from slurm_rl.trainer.step import train_step
+from slurm_rl.trainer.step import EarlyWork, start_step, train_step
 from slurm_rl.weights.store import host_store, join_store
 from slurm_rl.weights.sync_group import SyncGroupBroken
 
@@ -64,6 +64,10 @@ def main(program: Program) -> None:
         if ranks.leads_stage:
             attempt.barrier(action, step).arrive(stage_names(ranks.parallel.pp)[ranks.stage], content)
 
+    def read(command: TrainerCommand) -> list[Update]:
+        assert command.part == early.received, "the trainer holds parts of another batch"
+        return read_batch(attempt.batch_path(command.action, command.step, ranks.dp, command.part))
+
     def make_room(*, weights: bool) -> None:
         if colocated:
             policy.rest(weights=weights)
@@ -71,8 +75,9 @@ def main(program: Program) -> None:
 
     make_room(weights=False)
     offer = sender.offer(program.host)
-    answer("ready", 0, offer and offer | {"micro_batch_tokens": policy.settings.micro_batch_tokens})
-    commands = CommandChannel(attempt)
+    own_gpu = ranks.device.type == "cuda" and not program.shares_gpu
+    answer("ready", 0, offer and offer | {"micro_batch_tokens": policy.settings.micro_batch_tokens, "own_gpu": own_gpu})
+    commands, early = CommandChannel(attempt), EarlyWork()
     while True:
         command = ranks.from_first(commands.take(patience_s) if dist.get_rank() == 0 else None)
         result: Any = None
@@ -92,11 +97,16 @@ def main(program: Program) -> None:
                         result = sender.send()
                     finally:
                         make_room(weights=False)
+                case "score" | "accumulate":
+                    sums = command.action == "accumulate"
+                    start_step(policy, read(command), algorithm, config.max_reply_length, loss, early, sums=sums)
+                    result = {"micro_batch_tokens": policy.settings.micro_batch_tokens}
                 case "train" | "validate":
                     policy.offloader.fetch()
-                    updates = read_batch(attempt.batch_path(command.action, command.step, ranks.dp))
+                    updates, early.advantage_scale = read(command), command.advantage_scale
                     lr = None if command.action == "validate" else policy_rate(command.step, config)
-                    result = train_step(policy, updates, algorithm, lr, config.max_reply_length, loss)
+                    result = train_step(policy, updates, algorithm, lr, config.max_reply_length, loss, early)
+                    early = EarlyWork()
                     if not config.offline:  # or the replicas have their turn only now and then
                         make_room(weights=True)
                 case "rest":

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed import finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -33,6 +33,7 @@ from slurm_rl.trainer.model import build_model
 from slurm_rl.trainer.offload import CpuOffloader, step_from_host
 from slurm_rl.trainer.packing import Packing
 from slurm_rl.trainer.ranks import Ranks
+from slurm_rl.trainer.reduction import GradientReducer
 from slurm_rl.trainer.shards import Shards
 from slurm_rl.trainer.step_down import Fallback, StepDown
 from slurm_rl.trainer.tower import attach_tower
@@ -100,8 +101,10 @@ class Policy:
         self._starts_at_zero = bool(settings.lora and not settings.lora.adapter)  # so the reference is without adapters
         self._reference = list(map(self._on_host, self._trained)) if reference and not self._starts_at_zero else []
 
-        sharing = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
-        self._replicas = [DistributedDataParallel(config, sharing, model) for model in self.models]
+        self._reducer = GradientReducer(self.models, settings)
+        self._replicas = self._reducer.replicas
+        self._summed: list[MicroBatch] = []  # whose gradients wait in the buffer for the rest of their update
+        self._results: list[Tensor] = []  # the loss's second value for each of those
         adam = OptimizerConfig(
             lr=settings.lr,
             adam_beta1=settings.adam_beta1,
@@ -121,6 +124,7 @@ class Policy:
             if parameter.dtype == torch.bfloat16:
                 dither(flats["param"])
         torch.cuda.empty_cache()  # of the weights' first copy. NCCL cannot allocate from what torch keeps.
+        self._reducer.finish()  # so NCCL connects the ranks now, and not within a backward pass
 
     @property
     def settings(self) -> Trainer:
@@ -167,22 +171,33 @@ class Policy:
             groups = itertools.batched(pieces, micro_batches_at_once(self.settings, self.spec, len(pieces)))
             return self._run(list(map(MicroBatch.joined, groups)), _plain_sum, backward=False)
 
-        with torch.no_grad(), fp8.rounding_once():
+        with torch.no_grad(), nullcontext() if self._summed else fp8.rounding_once():  # that borrows the buffer
             found = self._step_down.run(passes, batches)
         return list(torch.cat(found).split([len(batch.tokens_V) for batch in batches])) if found else []
 
-    def update(self, batches: list[MicroBatch], loss: LossFunction, lr: float) -> tuple[list[Tensor], float]:
-        """One optimiser step on the sum of `loss(batch, logprobs)[0]` over all ranks' micro-batches.
+    def accumulate(self, batches: list[MicroBatch], loss: LossFunction) -> None:
+        """Sums these micro-batches' gradients for the next `update`, which must be given the same loss."""
+        self._results = self._gradients(batches, loss, last=False)
+        self._summed += batches
+
+    def update(
+        self, batches: list[MicroBatch], loss: LossFunction, lr: float, scale: float = 1.0
+    ) -> tuple[list[Tensor], float]:
+        """One optimiser step on `scale` times the sum of `loss(batch, logprobs)[0]` over all ranks' micro-batches,
+        with those that `accumulate` has had.
 
         Returns each call's second value, and the gradient's norm before clipping. If that is not finite, which all
         ranks see alike, neither the weights nor the optimiser's state change.
         """
-        results = self._gradients(batches, loss)
-        finalize_model_grads(self._replicas)  # only now, when every rank is known to have its gradients
+        results = self._gradients(batches or [self._summed[0].filler()], loss)
+        self._summed, self._results = [], []
+        finalize_model_grads(self._replicas)
         for group in self.optimizer.param_groups:
             group["lr"], group["weight_decay"] = lr, self.settings.weight_decay * group["wd_mult"]
         # The parts of Megatron's `step`, which would apply a NaN: it looks for one only under FP16 loss scaling.
         self.optimizer.prepare_grads()
+        if scale != 1 and (own := self.optimizer.get_parameters()):
+            torch._foreach_mul_([one.grad for one in own], scale)
         norm = float(self.optimizer.get_grad_norm())
         if math.isfinite(norm):
             clip_grad_by_total_norm_fp32(self.optimizer.get_parameters(), self.settings.max_grad_norm, norm)
@@ -205,6 +220,9 @@ class Policy:
             yield
             self._adapters.enabled = True
             return
+        if self._summed:
+            yield from self._initial_weights_in_place()
+            return
         parameters: list[Any] = self._trained
         own = [parameter.data for parameter in parameters]
         for parameter, initial in zip(parameters, self._reference, strict=True):
@@ -214,20 +232,39 @@ class Policy:
         for parameter, data in zip(parameters, own, strict=True):
             parameter.data = data
 
+    def _initial_weights_in_place(self) -> Iterator[None]:
+        """Overwrites the weights, for when the gradient buffer is in use, and then has the optimiser restore them.
+
+        Weights in BF16 are its own, rounded. Of those in FP32 it has no copy, so they wait on the host.
+        """
+        only_copies = [(one, one.detach().to("cpu", copy=True)) for one in self._trained if one.dtype == torch.float32]
+        for parameter, initial in zip(self._trained, self._reference, strict=True):
+            parameter.data.copy_(initial, non_blocking=True)
+        yield
+        for parameter, own in only_copies:
+            parameter.data.copy_(own)
+        self.optimizer.quantize_and_sync_model_params_from_main_params()
+
     def _on_host(self, parameter: Tensor) -> Tensor:
         copy = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu", pin_memory=parameter.is_cuda)
         return copy.copy_(parameter.detach())
 
-    def _gradients(self, batches: list[MicroBatch], loss: LossFunction) -> list[Tensor]:
+    def _gradients(self, batches: list[MicroBatch], loss: LossFunction, *, last: bool = True) -> list[Tensor]:
+        """Adds to the update's gradient. With its `last` micro-batches, the ranks' sums are reduced too."""
+        tries = itertools.count()
+
         def passes(pieces: list[MicroBatch]) -> list[Tensor]:
-            for replica in self._replicas:
-                replica.zero_grad_buffer()
-            self.optimizer.zero_grad()
-            return self._run(pieces, loss, backward=True)
+            if afresh := next(tries) or not self._summed:
+                for replica in self._replicas:
+                    replica.zero_grad_buffer()
+                self.optimizer.zero_grad()
+            return ([] if afresh else self._results) + self._run(pieces, loss, backward=True, reduces=last)
 
-        return self._step_down.run(passes, batches)
+        return self._step_down.run(passes, batches, self._summed, self._reducer.finish if last else lambda: None)
 
-    def _run(self, batches: list[MicroBatch], loss: LossFunction, *, backward: bool) -> list[Tensor]:
+    def _run(
+        self, batches: list[MicroBatch], loss: LossFunction, *, backward: bool, reduces: bool = False
+    ) -> list[Tensor]:
         no_tokens = torch.zeros((), dtype=torch.int, device=self.ranks.device)  # or Megatron averages the packs
 
         parallel, count = self.ranks.parallel, len(batches)
@@ -235,6 +272,8 @@ class Policy:
             # With only one, the first stage is still sending forward when the last sends back, and both wait for ever.
             rounds = max(math.ceil(count / parallel.pp), 2 if backward else 1)
             batches = batches + [batches[0].filler()] * (rounds * parallel.pp - count)
+        if reduces:
+            self._reducer.expect(len(batches))
 
         def forward(numbered: Iterator[tuple[int, MicroBatch]], model: Any) -> tuple[Tensor, Callable[..., Any]]:
             index, batch = next(numbered)

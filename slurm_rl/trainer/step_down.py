@@ -1,13 +1,13 @@
 """Repeats a pass that ran out of GPU memory, with smaller micro-batches or more recomputation.
 
-Data-parallel ranks exchange nothing during a pass, so one of them can simply abandon it. Ranks that divide a model wait
-for each other in every layer. There a rank that is close to its limit moves further activations to the host, which lets
-all of them reach the end of the pass before they repeat it.
+Data-parallel ranks never wait for each other during a pass, so one of them can simply abandon it. Ranks that divide a
+model wait for each other in every layer. There a rank that is close to its limit moves further activations to the host,
+which lets all of them reach the end of the pass before they repeat it.
 """
 
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -46,8 +46,19 @@ class StepDown:
         for layer in (layer for model in models for layer in model.decoder.layers if self._in_lockstep):
             layer.register_forward_pre_hook(self._before_layer)
 
-    def run(self, passes: Callable[[list[MicroBatch]], list[Tensor]], batches: list[MicroBatch]) -> list[Tensor]:
-        """Calls `passes` on the micro-batches, or on pieces of them, until no rank has run out of memory in it."""
+    def run(
+        self,
+        passes: Callable[[list[MicroBatch]], list[Tensor]],
+        batches: list[MicroBatch],
+        earlier: Sequence[MicroBatch] = (),
+        settle: Callable[[], None] = lambda: None,
+    ) -> list[Tensor]:
+        """Calls `passes` on the micro-batches, or on pieces of them, until no rank has run out of memory in it.
+
+        A repeat also has the `earlier` micro-batches, whose summed gradient is spoilt by then. Every rank calls
+        `settle` after each try, whether it ran out or not.
+        """
+        everything = [*earlier, *batches]
         while True:
             smaller, pieces = self._fallback.smaller(self.settings), self._pieces(batches)
             self._overflowed, self._offloading = False, ExitStack() if smaller else None
@@ -58,9 +69,11 @@ class StepDown:
                 if not smaller or self._in_lockstep:
                     raise self._gave_up(smaller) from error
                 self._overflowed = True
+            settle()
             if not (smaller and self._most(self._overflowed)):
                 return results
             self._step_down(smaller)
+            batches = everything
 
     def _before_layer(self, *_: Any) -> None:
         # A layer that is recomputed in the backward pass runs on another thread, and frees its activations at once.

@@ -1,4 +1,4 @@
-"""Trains each layout twice: undisturbed, and with one rank short of memory. python step_down_ranks.py ROOT"""
+"""Trains each layout undisturbed, and with one rank short of memory at two moments. python step_down_ranks.py ROOT"""
 
 import gc
 import itertools
@@ -12,6 +12,7 @@ import slurm_rl.trainer  # noqa: F401  (adapts Megatron-Core, so it comes first)
 import torch
 import torch.distributed as dist
 
+from parts import train_in_parts
 from slurm_rl.coordinator.packing import pack_batch
 from slurm_rl.models import load_spec
 from slurm_rl.planner import fit
@@ -24,11 +25,12 @@ from slurm_rl.trainer.step_down import Fallback
 
 
 def train(case, ranks, *, disturbed):
-    """The last rank runs short from its second update on, until a layer is recomputed."""
+    """The last rank runs short from its second update on, or with a gradient half summed, until it recomputes."""
     config, sizes, tried, updates = case.config, Sizes.of(load_spec(case.model)), [], itertools.count()
 
     def short():
-        return disturbed and dist.get_rank() == dist.get_world_size() - 1 and policy.done and tight()
+        begun = policy._summed if disturbed == "in parts" else policy.done
+        return disturbed and dist.get_rank() == dist.get_world_size() - 1 and begun and tight()
 
     def tight():
         return not policy.settings.recompute_activations
@@ -53,6 +55,12 @@ def train(case, ranks, *, disturbed):
     policy.models[0].decoder.layers[0].register_forward_hook(fail_half_way_back)
     metrics, replicas = [], dist.get_world_size() // ranks.parallel.tp // ranks.parallel.cp // ranks.parallel.pp
     for _ in range(2):
+        if disturbed == "in parts":
+            sizes_of_parts = len(case.samples) // 2, replicas
+            metrics.append(
+                train_in_parts(policy, case.samples, *sizes_of_parts, config.algorithm, config.trainer.lr, 100)
+            )
+            continue
         own = pack_batch(case.samples, len(case.samples) // 2, replicas, policy.settings.micro_batch_tokens)[ranks.dp]
         metrics.append(train_step(policy, own, config.algorithm, config.trainer.lr, 100))
     weights = [shard.parameter.detach().cpu() for shard in policy.shards.all]
@@ -62,7 +70,7 @@ def train(case, ranks, *, disturbed):
 def serve(rank, folder, size, case):
     store = dist.FileStore(str(folder / "store"), size)
     ranks = start_ranks(store, rank, size, rank, case.config.trainer.parallel, 300)
-    torch.save([train(case, ranks, disturbed=one) for one in (False, True)], folder / f"rank-{rank}")
+    torch.save([train(case, ranks, disturbed=one) for one in case.ways], folder / f"rank-{rank}")
     dist.barrier(ranks.control)
     dist.destroy_process_group()
 

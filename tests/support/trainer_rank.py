@@ -19,6 +19,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from parts import train_in_parts
 from slurm_rl.algorithms.schedules import learning_rate
 from slurm_rl.config.schema import TrainerParallel
 from slurm_rl.coordinator.packing import pack_batch
@@ -48,6 +49,20 @@ def plainly(policy, case, folder):
     metrics = list(train(policy, case, case.steps))
     checkpoint.save(policy, folder / "end")
     return {"metrics": metrics}
+
+
+def in_parts(policy, case, folder):
+    """Every other step has nothing left at its end."""
+    settings, parallel = case.trainer, policy.ranks.parallel
+    sizes = settings.batch_size, dist.get_world_size() // parallel.tp // parallel.pp
+    return {
+        "metrics": [
+            train_in_parts(
+                policy, batch, *sizes, case.algorithm, learning_rate(step, settings), 20, left=step % 2, **case.parts
+            )
+            for step, batch in case.steps.items()
+        ]
+    }
 
 
 def saving_in_the_background(policy, case, folder):

@@ -41,6 +41,7 @@ def root(tmp_path_factory):
         model = families.save(root / f"{name}-model", family)
         config = load_config(tiny.save_config(root, model), f"{SETTINGS} {layout}".split())
         cases[name] = SimpleNamespace(model=model, config=config, samples=samples, lockstep="parallel" in layout)
+        cases[name].ways = [False, True, *["in parts"] * (name in ("dp", "pp"))]
     (root / "cases").write_bytes(pickle.dumps(cases))
     command = [sys.executable, SUPPORT / "step_down_ranks.py", root]
     subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}, check=True)
@@ -50,9 +51,10 @@ def root(tmp_path_factory):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_steps_in_which_one_rank_ran_short_equal_those_of_an_undisturbed_run(root, layout):
     ranks = [torch.load(path, weights_only=False) for path in sorted((root / layout).glob("rank-*"))]
-    tried = [(one.micro_batch_tokens, bool(one.recompute_activations)) for one in ranks[0][1]["tried"]]
-    assert tried == [(512, False), (256, False), (200, False), (200, True)] and not ranks[0][0]["tried"]
-    for calm, disturbed in ranks:
+    for disturbed in ranks[0][1:]:
+        tried = [(one.micro_batch_tokens, bool(one.recompute_activations)) for one in disturbed["tried"]]
+        assert tried == [(512, False), (256, False), (200, False), (200, True)] and not ranks[0][0]["tried"]
+    for calm, disturbed in ((own[0], one) for own in ranks for one in own[1:]):
         assert calm["updates"] == disturbed["updates"] == 4
         torch.testing.assert_close(disturbed["weights"], calm["weights"], atol=2e-6, rtol=0)
         for theirs, ours in zip(calm["metrics"], disturbed["metrics"], strict=True):

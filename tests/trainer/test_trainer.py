@@ -31,6 +31,7 @@ LAYOUTS = {"one": (1, 1, 1), "dp2": (2, 1, 1), "tp2": (2, 2, 1), "pp2": (2, 1, 2
 MOVES = [("dp2", "one"), ("tp2", "dp2"), ("pp2", "tp2"), ("one again", "pp2"), ("one again", "dp2")]
 TEMPERATURE, MAX_REPLY = 0.5, 20  # as trainer_rank.py has it
 REDUCTIONS = "token", "sequence", "constant"
+SCALED = {"scale": 0.3}  # of the advantages, which the trainer learns only with the batch's last part
 ALGORITHM = Algorithm(kl_coef=0.1, clip_high=0.28, mismatch="plain")
 GSPO = Algorithm(
     loss="gspo",
@@ -136,13 +137,14 @@ def root(tmp_path_factory, models):
     """Where all cases have run in all layouts. Starting a rank takes longer than they do, so two ranks run them all."""
     root = tmp_path_factory.mktemp("trainer")
 
-    def case(kind="tied", own_steps=None, algorithm=ALGORITHM, load=None, how="plainly", **changes):
+    def case(kind="tied", own_steps=None, algorithm=ALGORITHM, load=None, how="plainly", parts=None, **changes):
         return SimpleNamespace(
             model=models[kind],
             trainer=TRAINER.model_copy(update=changes),
             algorithm=algorithm,
             load=load,
-            how=how,
+            how="in_parts" if parts else how,
+            parts=parts,
             temperature=TEMPERATURE,
             steps=own_steps or steps(kind == "tied"),
         )
@@ -158,6 +160,12 @@ def root(tmp_path_factory, models):
             "gspo": case("tied", {1: steps(True)[1]}, GSPO),
             "untied": case("untied"),
             **{one: case("tied", {1: divided()}, Algorithm(kl_coef=0.0, reduction=one)) for one in REDUCTIONS},
+            **{
+                f"{one} in parts": case("tied", {1: divided()}, Algorithm(kl_coef=0.0, reduction=one), parts=SCALED)
+                for one in REDUCTIONS
+            },
+            "summed early": case(parts={"sums": True}),
+            "gspo in parts": case("tied", {1: steps(True)[1]}, GSPO, parts={"sums": True}),
             "continued": case("tied", later, load=saved),
             "repacked": case(micro_batch_tokens=1000, recompute_activations=True),
             "masked": case("tied", {1: [silent] * 2}, weight_decay=0.0),
@@ -168,6 +176,7 @@ def root(tmp_path_factory, models):
         plan[layout] = sizes, cases
     for layout, source in MOVES:
         plan[layout][1][f"from {source}"] = case("tied", later, load=f"{source}/tied/2")
+    plan["pp2"][1]["scored early"] = case(parts=SCALED | {"sums": False})
     plan["one"][1]["damaged"] = case(how="from_damaged_checkpoints")
     plan["one"][1]["parts"] = case(how="without_a_model")
     plan["one"][1]["parts"].examples = [([2.0, 1, 0, -1], 1, 1.0), ([2.0, 1, 0, -1], 1, 0.5), ([2.0, 0], 0, 0.5)]
@@ -267,9 +276,19 @@ def test_four_steps_give_the_same_weights_in_any_layout_and_packing(results, lay
     assert result["metrics"][-1]["clip_fraction"] > 0 and result["metrics"][-1]["kl"] > 0.01  # so both were tested
 
 
+@pytest.mark.parametrize(("layout", "kind"), [*((one, "summed early") for one in LAYOUTS), ("pp2", "scored early")])
+def test_batches_that_come_in_parts_give_the_weights_and_metrics_of_whole_ones(results, layout, kind):
+    result = results(layout)[kind]
+    assert_matches_transformers(result, tied=True)
+    for ours, whole in zip(result["metrics"], results(layout)["tied"]["metrics"], strict=True):
+        keys = "kl", "clip_fraction", "token_mult_prob_error", "approx_entropy", "train_flops"
+        assert [ours[key] for key in keys] == pytest.approx([whole[key] for key in keys], rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.parametrize("how", ["", " in parts"])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_an_episode_of_several_samples_counts_as_one_sequence(results, layout, reduction):
+def test_an_episode_of_several_samples_counts_as_one_sequence(results, layout, reduction, how):
     llama, terms = tiny.model(True), []
     for episode in divided():
         cur = torch.cat([tiny.reply_logprobs(llama, one.prompt, one.reply, TEMPERATURE) for one in episode.samples])
@@ -277,14 +296,15 @@ def test_an_episode_of_several_samples_counts_as_one_sequence(results, layout, r
     losses = torch.cat(terms).mean(), sum(map(torch.mean, terms)) / 6, torch.cat(terms).sum() / 6 / MAX_REPLY
     (loss := losses[REDUCTIONS.index(reduction)]).backward()
     norm = torch.nn.utils.get_total_norm([one.grad for one in llama.parameters()])
-    (row,) = results(layout)[reduction]["metrics"]
+    (row,) = results(layout)[reduction + how]["metrics"]
     assert [row["loss"], row["grad_norm"]] == pytest.approx([loss.item(), norm.item()], rel=1e-4)
     assert row["trained_sequences"] == 6
 
 
+@pytest.mark.parametrize("kind", ["gspo", "gspo in parts"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_masked_sequences_leave_the_counts_of_a_per_sequence_loss_in_any_layout(results, layout):
-    result = results(layout)["gspo"]
+def test_masked_sequences_leave_the_counts_of_a_per_sequence_loss_in_any_layout(results, layout, kind):
+    result = results(layout)[kind]
     assert_matches_transformers(result, tied=True, gspo=True)
     assert 0 < result["metrics"][0]["trained_sequences"] < 12 and result["metrics"][0]["mismatch_fraction"] > 0
 

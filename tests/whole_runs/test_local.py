@@ -218,8 +218,9 @@ def test_a_users_own_family_trains_adapters_colocated_and_outlives_its_replica(c
 def test_a_run_is_saved_although_the_reader_of_its_output_has_gone(config, run, reader):
     ours, theirs = os.pipe() if reader == "pipe" else os.openpty()
     as_in_a_terminal = ["env", "--default-signal=INT"]  # a shell's background jobs ignore it, and so would the launch
+    streamed = ["trainer.streaming=true", "algorithm.std=group", *with_fault("long-tail"), "launcher.env.PROMPTS=4"]
     with subprocess.Popen(
-        [*as_in_a_terminal, *LAUNCH, config, "steps=100000"], stdout=theirs, stderr=theirs
+        [*as_in_a_terminal, *LAUNCH, config, "steps=100000", *streamed], stdout=theirs, stderr=theirs
     ) as waiting:
         os.close(theirs)
         try:
@@ -233,3 +234,5 @@ def test_a_run_is_saved_although_the_reader_of_its_output_has_gone(config, run, 
     assert rival.returncode == 2 and f"process {waiting.pid} is running in" in rival.stderr
     assert RunDir(run).checkpoints.steps() == [metrics(run)[-1]["step"]] and not processes(run)
     assert attempt(run, 1).outcome.cause == "stopped" and waiting.returncode == 1
+    assert all(row["overlapped_s"] > 0 and row["trained_sequences"] == 128 for row in metrics(run))
+    assert max(errors(run)) < 1.1

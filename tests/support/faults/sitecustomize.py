@@ -59,6 +59,26 @@ if fault == "lockstep" and is_rank:
 
     stepping.train_step = train_until_made
 
+if fault == "long-tail" and is_coordinator:
+    # A batch's first group starts only when the trainer has had a part of the others, and no file `hold-STEP` is there.
+    from slurm_rl.coordinator.engines import Engines
+    from slurm_rl.coordinator.episodes import RolloutRunner
+
+    group, train_early = RolloutRunner.group, Engines.train_early
+
+    async def train_early_and_tell(self, step, *arguments):
+        await train_early(self, step, *arguments)
+        (attempt / f"begun-{step}").touch()
+
+    async def late_group(self, task, prompt, samples, temperature, name, **filters):
+        before, place = divmod(int(name.removeprefix("train/")), int(os.environ["PROMPTS"]))
+        begun, held = attempt / f"begun-{before + 1}", attempt.parents[2] / f"hold-{before + 1}"
+        while place == 0 and (held.exists() or not begun.exists()):
+            await asyncio.sleep(0.05)
+        return await group(self, task, prompt, samples, temperature, name, **filters)
+
+    RolloutRunner.group, Engines.train_early = late_group, train_early_and_tell
+
 if fault == "linger" and is_coordinator:
     # Attempt K lingers in the K-th of PHASES, once it has made a step, until it is asked to end.
     from slurm_rl.coordinator import pool, trainer_client, validation
