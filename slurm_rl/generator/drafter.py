@@ -6,7 +6,7 @@ embedding and the output head that it shares with the policy are the policy's ve
 A worker imports this module before it loads anything, and only with `generator.draft`.
 """
 
-import importlib
+import importlib.util
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -16,7 +16,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-from vllm.v1.sample import rejection_sampler
 from vllm.v1.worker.gpu_worker import Worker
 
 from slurm_rl.errors import RunError
@@ -26,6 +25,8 @@ from slurm_rl.install import patches
 from slurm_rl.models import drafts, trained_spec
 from slurm_rl.runtime.program import Program
 from slurm_rl.weights.tensors import ModelFiles
+
+_FIRST_SAMPLER = "vllm.v1.sample.rejection_sampler"  # of the first model runner, which later releases lack
 
 
 class DraftingReceiver(Receiver):
@@ -172,8 +173,8 @@ def _module(name: str) -> Any:
 
 _load_from_files()
 _keep_through_sleep()
-if compat.DEVICE == "cpu":
-    rejection_sampler.expand_batch_to_tokens = _expand
+if compat.DEVICE == "cpu" and importlib.util.find_spec(_FIRST_SAMPLER):
+    setattr(importlib.import_module(_FIRST_SAMPLER), "expand_batch_to_tokens", _expand)  # noqa: B010
 if compat.applies(patches.SHARED_NOISE):
     _share_the_noise()
     _mend_graph_sizes()
