@@ -275,6 +275,9 @@ class Weights(Section):
     """How much of the model is gathered and sent at a time. A larger parameter travels alone."""
     whole: bool = False
     """Sends every vLLM worker the whole model, and not only its shard. The first sync says if a model needs this."""
+    ipc: bool = True
+    """Where trainer and replicas are on the same GPUs, hands the weights over in shared GPU memory. With `false`, or
+    where the job finds that this does not work, they are broadcast."""
 
 
 class Checkpoint(Section):

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Sequence
 
 import aiohttp
@@ -108,10 +109,10 @@ class Engines:
         """Makes the step's updates, with these episodes and those that `train_early` has had."""
         await asyncio.to_thread(self.trainer.write_batch, "train", step, updates)
         async with self._turn:
-            await self._make_room()
+            sleep_s = await self._make_room()
             metrics = await self.trainer.train(step, "train", advantage_scale)
             self.version = step
-        return metrics
+        return metrics | ({"move_s": metrics["move_s"] + sleep_s} if "move_s" in metrics else {})
 
     async def measure(self, episodes: Sequence[Episode]) -> dict[str, float]:
         """The loss of the present weights on these episodes, which are not trained on."""
@@ -164,6 +165,9 @@ class Engines:
     def _own(self) -> list[str]:
         return self.trainer.stages + self.monitor.own + self._hosted_names
 
-    async def _make_room(self) -> None:
+    async def _make_room(self) -> float:
+        """Has colocated replicas leave the GPUs, and returns the seconds that it took."""
+        began = time.monotonic()
         if self._placement.colocated:
             await asyncio.gather(*(replica.sleep() for replica in self.pool.replicas))
+        return time.monotonic() - began

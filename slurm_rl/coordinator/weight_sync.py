@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
+from itertools import cycle, islice, pairwise
 from typing import Any
 
 from slurm_rl.config import Config
@@ -24,7 +26,7 @@ class WeightSync:
         self._attempt, self._trainer, self._monitor = attempt, trainer, monitor
         self._workers, self._timeout_s = place(config).gpus_per_replica, config.timeouts.sync_s
         self._number, self._members = 0, list[Replica]()  # of the present sync groups
-        self.weight_update = config.rollout.weight_update
+        self.weight_update, self._colocated = config.rollout.weight_update, place(config).colocated
 
     async def run(self, version: int) -> None:
         """Gives the trainer's weights to every replica. If one is lost meanwhile, the others start over."""
@@ -45,16 +47,24 @@ class WeightSync:
                     raise Transient(f"weight sync {version} failed {breaks} times: {broken}") from None
 
     async def _sync(self, version: int, members: list[Replica]) -> None:
+        times = [time.monotonic()]
         await asyncio.gather(*(replica.wake(cache=False) for replica in members))
+        times.append(time.monotonic())
         if members != self._members:
             await self._connect(version, members)
         command = TrainerCommand("sync", version)
-        sent, *received = await self._together(command, members, lambda one: one.receive(version, self.weight_update))
+        answers, *received = await self._together(
+            command, members, lambda one: one.receive(version, self.weight_update)
+        )
+        times.append(time.monotonic())
         await asyncio.gather(*(replica.wake(cache=True) for replica in members))  # the trainer's weights have left
-        by_position = [list(stages) for stages in zip(*(stage.split() for stage in sent), strict=True)]
-        sent = by_position * (self._workers // len(by_position))  # with weights.whole, all workers have one position
+        if self._colocated:
+            seconds = (later - earlier for earlier, later in pairwise([*times, time.monotonic()]))
+            log.info("sync=%d wake_weights_s=%.3f transfer_s=%.3f wake_cache_s=%.3f", version, *seconds)
+        # The stages answer for each position or for each worker, and with weights.whole all workers have one position.
+        expected = cycle(list(stages) for stages in zip(*(stage.split() for stage in answers), strict=True))
         for replica, checksums in zip(members, received, strict=True):
-            if checksums != sent:
+            if checksums != (sent := list(islice(expected, self._workers))):
                 replica.drop(f"weight sync {version}: {replica.name} has checksums {checksums}, the trainer {sent}")
                 if replica.name in self._monitor.own:
                     raise Transient(replica.lost)

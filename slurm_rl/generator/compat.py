@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-import torch
 import vllm
 from torch import Tensor
 from vllm.config import set_current_vllm_config
@@ -232,16 +231,16 @@ def loading_at_once(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str
                 info.loaded_weights.clear()
 
 
-def watching_loaders(see: Callable[[Tensor], None]) -> AbstractContextManager[Any]:
-    """Shows what vLLM's loaders copy.
+def watching_loaders(see: Callable[[Any, tuple[Any, ...]], None]) -> AbstractContextManager[Any]:
+    """Shows each operation by which vLLM's loaders write to a tensor, with its arguments.
 
     A reload counts what each loader copies into a parameter. This shows those values, before any repacking.
     """
     count = meta.CopyCounter.__torch_dispatch__
 
     def watch(counter: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.copy_.default and not args[1].is_meta:
-            see(args[1])
+        if func._schema.is_mutable:
+            see(func, args)
         return count(counter, func, types, args, kwargs)
 
     return mock.patch.object(meta.CopyCounter, "__torch_dispatch__", watch)

@@ -1,7 +1,7 @@
 """Reloads gpt-oss.
 
 vLLM's model copies its experts and sinks straight into its parameters. During a reload those are placeholders, and the
-old values would silently stay. Here they pass through loaders, as other models' do, and come expert by expert.
+old values would silently stay. Here they pass through loaders, as other models' do.
 """
 
 from collections.abc import Callable, Iterator
@@ -52,4 +52,4 @@ def _load_expert(param: Tensor, loaded_weight: Tensor, index: int, part: str, ra
     elif own.ndim == 2:
         own.copy_(loaded_weight.chunk(ranks, dim=1)[rank])
     else:  # the ranks' outputs are added up
-        own.copy_(loaded_weight * (rank == 0))
+        own.copy_(loaded_weight * 0 if rank else loaded_weight)

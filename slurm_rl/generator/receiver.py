@@ -2,9 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from slurm_rl.config.schema import GeneratorParallel
 from slurm_rl.errors import RunError
 from slurm_rl.generator import compat, gpt_oss
+from slurm_rl.generator.stacks import StackLoader
 from slurm_rl.models import trained_spec
 from slurm_rl.models.folder import SCALES
 from slurm_rl.models.layout import quantized
@@ -24,15 +25,17 @@ from slurm_rl.runtime.program import Program
 from slurm_rl.weights import transfer
 from slurm_rl.weights.checkpoint_reader import CheckpointReader, trained_tensors
 from slurm_rl.weights.fp8 import with_scales
+from slurm_rl.weights.handover import Meeting, Patience
 from slurm_rl.weights.integrity import find_damage
 from slurm_rl.weights.plan import Bucket, check_offer
-from slurm_rl.weights.shards import narrowed, shard_of, widened
+from slurm_rl.weights.shards import narrowed, shard_of
 from slurm_rl.weights.store import join_by_url, join_store
 from slurm_rl.weights.sync_group import Checksum, SyncGroup, SyncGroupBroken
 from slurm_rl.weights.tensors import ModelFiles
 
 Broken = dict[str, str]
 Tensors = Iterator[tuple[str, torch.Tensor]]
+_program = cache(Program.from_environment)
 
 if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # a replica across nodes, whose workers are about to meet
     join_by_url()
@@ -40,10 +43,10 @@ if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # a replica across
 
 class Receiver:
     # `self` is vLLM's worker. It refuses an extension that shares a name with it, hence the prefixes.
-    slurm_rl_groups: list[SyncGroup]
+    slurm_rl_groups: list[transfer.Source]  # one for each trainer stage
 
     def slurm_rl_connect(self: Any, request: str) -> Broken | None:
-        """Joins the sync groups.
+        """Takes a handover from the trainer rank on its GPU, or else joins the sync groups.
 
         `request` holds each trainer stage's offer, and this replica's place among the receivers.
         """
@@ -63,8 +66,10 @@ class Receiver:
             positions, parallel = len(addresses[0]), program.config.generator.parallel
             position = self.rank % positions
             rank, size = (1 + (count - 1) // positions for count in (fields["first_rank"] + self.rank, fields["size"]))
-            shard = self.slurm_rl_shard = shard_of(spec, parallel if positions > 1 else GeneratorParallel(), position)
+            shard = shard_of(spec, parallel if positions > 1 else GeneratorParallel(), position)
             self.slurm_rl_plan = [own for bucket in plan if (own := narrowed(bucket, shard)).tensors]
+            if not (hasattr(self, "slurm_rl_loader") and self.slurm_rl_loader.plan == self.slurm_rl_plan):
+                self.slurm_rl_loader = StackLoader(self.model_runner.get_model(), self.slurm_rl_plan, shard)
             self.slurm_rl_dtype = getattr(torch, offers[0]["dtype"])
             # Some families have the embedding and the head on every stage, though only one stage uses each.
             layers = (weight for weight in spec.weights if isinstance(weight.place, int))
@@ -72,6 +77,11 @@ class Receiver:
             self.slurm_rl_unchecked = unsent if positions > 1 else None
             is_aborted = partial(program.attempt.is_aborted, number)
             try:
+                if offers[0].get("ipc"):
+                    meeting = Meeting(join_store(addresses[0][0], timeout_s), number, Patience(timeout_s, is_aborted))
+                    if handover := meeting.join(fields["first_rank"] + self.rank - 1, self.device):
+                        self.slurm_rl_groups = [handover] * len(offers)
+                        return None
                 for stage in addresses:
                     store = join_store(stage[position], timeout_s)
                     self.slurm_rl_groups.append(
@@ -87,7 +97,7 @@ class Receiver:
         allocate = partial(torch.empty, dtype=self.slurm_rl_dtype, device=self.device)
 
         def tensors() -> Tensors:
-            missing = {name: shape for bucket in self.slurm_rl_plan for name, shape in bucket.tensors.items()}
+            missing = {name: shape for bucket in self.slurm_rl_plan for name, shape in bucket.stacks.items()}
             try:
                 for name, tensor in transfer.receive(self.slurm_rl_groups, self.slurm_rl_plan, allocate, checksums):
                     del missing[name]
@@ -96,9 +106,10 @@ class Receiver:
                 broken["broken"] = str(error)
                 yield from ((name, allocate(shape).zero_()) for name, shape in missing.items())
 
-        with _reporting(), _nothing_left_stale(self.model_runner.get_model()), compat.reloading(self):
+        loader = self.slurm_rl_loader
+        with _reporting(), _nothing_left_stale(self.model_runner.get_model(), loader.loaded), compat.reloading(self):
             unsent, parts = self.slurm_rl_unchecked, with_scales(tensors(), self.slurm_rl_fp8)
-            coming = compat.loading_at_once(widened(parts, self.slurm_rl_shard, marked=unsent is not None))
+            coming = compat.loading_at_once(loader.for_loaders(parts, marked=unsent is not None))
             with nullcontext(coming) if unsent is None else _checking_shard(coming, unsent, allocate(())) as coming:
                 self.reload_weights(weights_iterator=coming)  # model.load_weights fails on layers that were repacked
             self.slurm_rl_unchecked = None
@@ -152,8 +163,9 @@ def _checking_shard(tensors: Tensors, unsent: dict[str, Shape], scalar: torch.Te
             latest = name
             yield name, tensor
 
-    def check(values: torch.Tensor) -> None:
-        if values.bfloat16().isnan().any():
+    def check(operation: Any, arguments: tuple[Any, ...]) -> None:
+        copies = operation is torch.ops.aten.copy_.default and not arguments[1].is_meta
+        if copies and arguments[1].bfloat16().isnan().any():
             raise RunError(
                 f"weight sync: vLLM reads a part of {latest} that this worker is not sent, or the trainer has NaN "
                 "in it; if the model is divided in a way of its own, set weights.whole = true"
@@ -164,8 +176,8 @@ def _checking_shard(tensors: Tensors, unsent: dict[str, Shape], scalar: torch.Te
 
 
 @contextmanager
-def _nothing_left_stale(model: Any) -> Iterator[None]:
-    """Raises if a parameter was not reloaded.
+def _nothing_left_stale(model: Any, stacked: Collection[str] = ()) -> Iterator[None]:
+    """Raises if a parameter was not reloaded, by vLLM's loaders or as one of those that are `stacked` meanwhile.
 
     Of a scale that never came, vLLM says nothing. It reports some experts by the module above theirs.
     """
@@ -176,6 +188,7 @@ def _nothing_left_stale(model: Any) -> Iterator[None]:
     def load_all(weights: Tensors) -> set[str]:
         scales = {name for name, _ in model.named_parameters() if name.endswith(SCALES)}
         loaded = load(weights)
+        loaded = {*loaded, *stacked} if stacked else loaded
         if stale := {name for name in scales if not {name, name.replace(".routed_experts.", ".")} & loaded}:
             raise RunError(f"weight sync: vLLM holds {min(stale)}, and no new scale was made for it")
         return loaded
@@ -190,7 +203,7 @@ def _reporting() -> Iterator[Program]:
 
     vLLM answers a worker's exception with a bare 500, while the trainer waits in its broadcast.
     """
-    program = Program.from_environment()
+    program = _program()
     try:
         yield program
     except Exception as error:

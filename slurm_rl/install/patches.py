@@ -27,7 +27,8 @@ SHARED_NOISE = Patch("a draft that samples with the policy's noise", "0.26", "0.
 SHORT_WARM_UP = Patch("the shorter warm-up", "0.26", "0.26", "a replica may start more slowly", gpu_only=True)
 FILE_MEETING = Patch("workers that meet through a file", "0.26", "0.27")
 OWN_BUFFERS = Patch("a buffer for each output", "0.26", "0.26")
-PATCHES = FAST_DECODE, DECODE_GRAPHS, SHARED_NOISE, SHORT_WARM_UP, FILE_MEETING, OWN_BUFFERS
+STACKED_EXPERTS = Patch("loading a layer's experts at once", "0.26", "0.36", "a weight sync of experts takes longer")
+PATCHES = FAST_DECODE, DECODE_GRAPHS, SHARED_NOISE, SHORT_WARM_UP, FILE_MEETING, OWN_BUFFERS, STACKED_EXPERTS
 
 
 def turned_off(version: str, *, gpu: bool) -> list[str]:

@@ -91,8 +91,35 @@ def sync_gib(config: Config, sizes: Sizes) -> float:
 
 
 def vllm_fraction(config: Config, sizes: Sizes, card: Card) -> float:
-    """vLLM's part of a GPU's memory, unless the config sets it. A colocated trainer leaves only its overhead there."""
-    return min(1 - (sync_gib(config, sizes) + OVERHEAD * place(config).colocated) / card.gib, MOST_FRACTION)
+    """vLLM's part of a GPU's memory, unless the config sets it."""
+    others = sync_gib(config, sizes) + OVERHEAD * place(config).colocated + resident_gib(config, sizes, card)
+    return min(1 - others / card.gib, MOST_FRACTION)
+
+
+def resident_gib(config: Config, sizes: Sizes, card: Card) -> float:
+    """A colocated trainer's weights and optimiser if they stay on the GPU while the replicas generate, or else 0.
+
+    They stay if vLLM still has what the config gives it, or else a cache for all of a step's samples at full length.
+    """
+    if not (placement := place(config)).colocated:
+        return 0.0
+    parts, sampling = trainer_memory(config, sizes), config.algorithm.dynamic_sampling
+    state = parts["weights"] + parts["optimiser"] + parts.get("critic", 0)
+    samples = config.rollout.samples_per_step * (sampling.batch_multiplier if sampling else 1)
+    cache = math.ceil(samples / max(placement.replicas, 1)) * longest_gib(config, sizes)
+    vllm = generator_weights(config, sizes) + vllm_number(config, "kv_cache_memory_bytes", cache * GIB) / GIB + OVERHEAD
+    if fraction := vllm_number(config, "gpu_memory_utilization", 0):
+        vllm = max(fraction * card.gib, vllm if "kv_cache_memory_bytes" in config.generator.vllm else 0)
+    return state if state + OVERHEAD + sync_gib(config, sizes) + vllm <= card.gib else 0.0
+
+
+def generator_weights(config: Config, sizes: Sizes) -> float:
+    """GiB of the weights on one generator GPU."""
+    parallel, width = config.generator.parallel, {"fp8": 1, "fp32": 4}.get(config.generator.precision, 2)
+    return sum(
+        (one.whole + (one.divided + one.experts) / parallel.tp) * (width if one.saved else max(width, 2))
+        for one in sizes.parts.values()
+    ) / (parallel.pp * GIB)
 
 
 def generator_memory(config: Config, sizes: Sizes, card: Card) -> Parts:
@@ -100,13 +127,7 @@ def generator_memory(config: Config, sizes: Sizes, card: Card) -> Parts:
 
     The cache is what the weights leave of vLLM's memory fraction, and so may be negative.
     """
-    generator, options = config.generator, config.generator.vllm
-    tp, pp = generator.parallel.tp, generator.parallel.pp
-    width = {"fp8": 1, "fp32": 4}.get(generator.precision, 2)
-    weights = sum(
-        (one.whole + (one.divided + one.experts) / tp) * (width if one.saved else max(width, 2)) / pp / GIB
-        for one in sizes.parts.values()
-    )
+    options, weights = config.generator.vllm, generator_weights(config, sizes)
     fraction = vllm_number(config, "gpu_memory_utilization", vllm_fraction(config, sizes, card))
     given = options.get("kv_cache_memory_bytes")
     return {

@@ -9,6 +9,8 @@ from pathlib import Path
 SHARED_GPU = {"NCCL_BUFFSIZE": str(2**25), "NCCL_SOCKET_NTHREADS": "4", "NCCL_NSOCKS_PERTHREAD": "1"}
 # For a trainer. Micro-batches differ in size, which would otherwise leave torch's memory in pieces.
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+# A colocated one frees all its memory at every step, and needs 4 ms for each GiB in torch's usual 20 MiB pages.
+TAKING_TURNS = ",large_segment_size_mb:64,max_non_split_rounding_mb:64"
 COMPILED = "compiled"  # the part of a program's scratch folder that is kept for its next start
 _CACHES = {
     "VLLM_CACHE_ROOT": "vllm",  # DeepGEMM's is inside it
@@ -16,6 +18,7 @@ _CACHES = {
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
     "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": "flash-attention",
+    "TILELANG_CACHE_DIR": "tilelang",
     "CUDA_CACHE_PATH": "cuda",
 }
 

@@ -127,7 +127,11 @@ def variables(
     if shares_gpu and config.launcher.kind == "local":  # both ends of a link must have the same
         own |= {name: value for name, value in environment.SHARED_GPU.items() if name not in os.environ}
     if role == "trainer" and launch.gpus and not {"PYTORCH_ALLOC_CONF", *environment.ALLOCATOR} & given:
-        own |= environment.ALLOCATOR
+        pages = environment.TAKING_TURNS * placement.colocated
+        own |= {name: value + pages for name, value in environment.ALLOCATOR.items()}
+    divides_sequences = config.trainer.parallel.tp * config.trainer.parallel.cp > 1
+    if role == "trainer" and launch.gpus and divides_sequences and "CUDA_DEVICE_MAX_CONNECTIONS" not in given:
+        own["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron's collectives then start before the products that hide them
     if resources.segment and "NCCL_MNNVL_CLIQUE_ID" not in given:
         # Each component and job has its own IMEX channel, so NVLink between two of them fails. They use the NICs.
         if "SLURM_RL_EXTRA" in os.environ:

@@ -23,6 +23,7 @@ from slurm_rl.trainer.policy import Policy
 from slurm_rl.trainer.ranks import Ranks, start_ranks
 from slurm_rl.trainer.sender import Sender
 from slurm_rl.trainer.step import EarlyWork, start_step, train_step
+from slurm_rl.trainer.turns import Turns
 from slurm_rl.weights.store import host_store, join_store
 from slurm_rl.weights.sync_group import SyncGroupBroken
 
@@ -49,8 +50,10 @@ def main(program: Program) -> None:
         checkpoint.load(policy, checkpoints.trainer_path(start))
     rearranged = "expert_placement_strategy" in config.generator.vllm or "VLLM_PP_LAYER_PARTITION" in os.environ
     replica = None if config.weights.whole or rearranged else config.generator.parallel
-    sender, colocated = Sender(policy, config.weights.bucket_mb, timeouts.sync_s, replica), place(config).colocated
-    saver = checkpoint.Saver(policy, snapshot=not colocated)  # a trainer that rests has its state on the host already
+    colocated, turns = place(config).colocated, Turns(program, policy)
+    ipc = config.weights.ipc and (colocated or program.shares_gpu)
+    sender = Sender(policy, config.weights.bucket_mb, timeouts.sync_s, replica, ipc=ipc)
+    saver = checkpoint.Saver(policy, snapshot=not turns.offloads)  # or its state is on the host already
 
     def saved(step: int, error: BaseException | None) -> None:
         try:
@@ -68,12 +71,7 @@ def main(program: Program) -> None:
         assert command.part == early.received, "the trainer holds parts of another batch"
         return read_batch(attempt.batch_path(command.action, command.step, ranks.dp, command.part))
 
-    def make_room(*, weights: bool) -> None:
-        if colocated:
-            policy.rest(weights=weights)
-            dist.barrier(ranks.control)  # the answer that follows lets the replicas take every GPU
-
-    make_room(weights=False)
+    turns.give(weights=False)
     offer = sender.offer(program.host)
     own_gpu = ranks.device.type == "cuda" and not program.shares_gpu
     answer("ready", 0, offer and offer | {"micro_batch_tokens": policy.settings.micro_batch_tokens, "own_gpu": own_gpu})
@@ -92,31 +90,32 @@ def main(program: Program) -> None:
                     )
                     sender.connect(command.receivers, command.sync_group, is_aborted, abort)
                 case "sync":
-                    make_room(weights=True)
+                    turns.give(weights=True)
                     try:
                         result = sender.send()
                     finally:
-                        make_room(weights=False)
+                        turns.give(weights=False)
                 case "score" | "accumulate":
                     sums = command.action == "accumulate"
                     start_step(policy, read(command), algorithm, config.max_reply_length, loss, early, sums=sums)
                     result = {"micro_batch_tokens": policy.settings.micro_batch_tokens}
                 case "train" | "validate":
-                    policy.offloader.fetch()
+                    turns.take()
                     updates, early.advantage_scale = read(command), command.advantage_scale
                     lr = None if command.action == "validate" else policy_rate(command.step, config)
                     result = train_step(policy, updates, algorithm, lr, config.max_reply_length, loss, early)
                     early = EarlyWork()
                     if not config.offline:  # or the replicas have their turn only now and then
-                        make_room(weights=True)
+                        turns.give(weights=True)
+                    result |= turns.metrics() if command.action == "train" else {}
                 case "rest":
-                    make_room(weights=True)
+                    turns.give(weights=True)
                 case "save":
                     saver.start(checkpoints.trainer_path(command.step, draft=True), partial(saved, command.step))
                 case "load":
-                    policy.offloader.fetch()
+                    turns.take()
                     checkpoint.load(policy, checkpoints.trainer_path(command.step))
-                    make_room(weights=True)
+                    turns.give(weights=True)
                 case "stop":
                     saver.wait()
                     sender.close()

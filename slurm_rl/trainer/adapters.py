@@ -15,7 +15,7 @@ from slurm_rl.models.peft import adapters_of
 from slurm_rl.models.spec import ModelSpec, Weight
 from slurm_rl.trainer.layers import parameter
 from slurm_rl.trainer.ranks import Ranks
-from slurm_rl.weights.lora import gain, initial_halves, merged
+from slurm_rl.weights.lora import gain, initial_halves
 
 
 class Adapters:
@@ -75,8 +75,3 @@ class Adapters:
         elif split == 1:
             narrow = tensor_parallel.reduce_scatter_to_sequence_parallel_region(narrow)
         return outputs[0] + linear(narrow, b), outputs[1]
-
-
-def with_adapter(module: Any) -> Tensor:
-    """This rank's shard of a linear layer's matrix, with its adapter added in."""
-    return merged(module.weight, module.lora_a, module.lora_b, module.lora_gain)

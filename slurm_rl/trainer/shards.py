@@ -1,21 +1,24 @@
-"""This rank's shards of Megatron's parameters: read from a model's files, and gathered into Hugging Face tensors."""
+"""This rank's shards of Megatron's parameters: read from a model's files, and given to the weight sync."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 from torch import Tensor
 
-from slurm_rl.config.schema import SCORE_HEAD
+from slurm_rl.config.schema import SCORE_HEAD, GeneratorParallel
+from slurm_rl.models.lora import weight_id
 from slurm_rl.models.spec import EMBEDDING, ModelSpec, Shape, Weight
-from slurm_rl.trainer.adapters import Adapters, with_adapter
+from slurm_rl.trainer.adapters import Adapters
+from slurm_rl.trainer.packer import Packer
 from slurm_rl.trainer.ranks import Ranks
+from slurm_rl.weights.lora import merged
 from slurm_rl.weights.plan import Bucket
-from slurm_rl.weights.tensors import ModelFiles, unstack
+from slurm_rl.weights.tensors import ModelFiles
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,7 @@ class Shards:
     def __init__(self, models: list[Any], spec: ModelSpec, ranks: Ranks) -> None:
         self._ranks, self._dtype, self._spec = ranks, models[0].config.params_dtype, spec
         self._experts_a_rank = spec.experts // ranks.parallel.ep
-        self._weights = {next(iter(weight.parts)): weight for weight in spec.weights}
-        self._own = {next(iter(shard.weight.parts)): shard for shard in self._find(models, spec)}
+        self._own = {weight_id(shard.weight): shard for shard in self._find(models, spec)}
         self.all = list(self._own.values())
         named = {id(shard.parameter) for shard in self.all}
         unnamed = [name for model in models for name, one in model.named_parameters() if id(one) not in named]
@@ -68,49 +70,22 @@ class Shards:
 
     def gather(self, plan: list[Bucket]) -> Iterator[Tensor]:
         """Each bucket's whole tensors, end to end, on the stage's first rank. All ranks must run it to its end."""
-        return (torch.cat([tensor.flatten() for tensor in one.values()]) for one in self.wholes(plan, 1))
+        served = [[0], *[list[int]()] * (dist.get_world_size() // self._ranks.parallel.pp - 1)]
+        packer = Packer(self.stacker, self._spec, self._ranks, self._dtype, plan, GeneratorParallel(), served)
+        return (flat_N for flats in packer for flat_N in flats if flat_N is not None)
 
-    @torch.no_grad()
-    def wholes(self, plan: list[Bucket], senders: int) -> Iterator[dict[str, Tensor]]:
-        """Each bucket's tensors, on the stage's first `senders` ranks. All ranks must run it to its end."""
-        ranks = self._ranks
-        index = dist.get_rank() % (dist.get_world_size() // ranks.parallel.pp)
-        for bucket in plan:
-            found: dict[str, Tensor] = {}
-            for weight in (self._weights[name] for name in bucket.tensors if name in self._weights):
-                # A group's ranks are neighbours, and it gathers only if its first one sends.
-                if index - (ranks.tp if weight.expert is None else ranks.ep) < senders:
-                    expert = weight.expert
-                    whole = self._dense(weight) if expert is None else self._expert(weight, expert, senders)
-                    found |= unstack(weight, whole, copy=False) if index < senders else {}
-            if index < senders:
-                yield found
-
-    def _dense(self, weight: Weight) -> Tensor:
-        ranks = self._ranks
-        own = self._effective(weight)
-        if weight.split is None or ranks.parallel.tp == 1:
-            return own
-        shards = [torch.empty_like(own) for _ in range(ranks.parallel.tp)]
-        dist.all_gather(shards, own, group=parallel_state.get_tensor_model_parallel_group())
-        sizes = [len(own) * section // sum(weight.sections) for section in weight.sections]
-        sections = zip(*(shard.split(sizes) for shard in shards), strict=True)
-        return torch.cat([block for section in sections for block in section], weight.split)
-
-    def _expert(self, weight: Weight, expert: int, senders: int) -> Tensor:
-        ranks, owner = self._ranks, expert // self._experts_a_rank
-        if ranks.ep == owner:
-            whole = self._effective(weight)
-        else:
-            whole = torch.empty(weight.shape, dtype=self._dtype, device=ranks.device)
-        if owner or min(senders, ranks.parallel.ep) > 1:
-            dist.broadcast(whole, group=parallel_state.get_expert_model_parallel_group(), group_src=owner)
-        return whole
-
-    def _effective(self, weight: Weight) -> Tensor:
-        shard = self._own[next(iter(weight.parts))]
-        adapted = weight.linear and hasattr(shard.module, "lora_a")
-        return with_adapter(shard.module) if adapted else shard.parameter.detach()
+    def stacker(self, weights: Sequence[Weight]) -> Callable[[], Tensor]:
+        """A function that stacks this rank's shards of weights of one shape, with their adapters added in."""
+        shards = [self._own[weight_id(weight)] for weight in weights]
+        stack = partial(_stacked, [one.parameter for one in shards])
+        adapted = [one.module for one in shards if hasattr(one.module, "lora_a")] if weights[0].linear else []
+        if not adapted:
+            return stack
+        if len(adapted) < len(shards) or len({(one.lora_a.shape, id(one.lora_gain)) for one in adapted}) > 1:
+            each = [self.stacker([weight]) for weight in weights]
+            return lambda: torch.cat([one() for one in each])
+        a, b = [one.lora_a for one in adapted], [one.lora_b for one in adapted]
+        return lambda: merged(stack(), _stacked(a), _stacked(b), adapted[0].lora_gain)
 
     def _find(self, models: list[Any], spec: ModelSpec) -> Iterator[Shard]:
         ranks = self._ranks
@@ -125,3 +100,7 @@ class Shards:
                 yield Shard(weight, module.get_parameter(name), module)
             elif weight.name == EMBEDDING and spec.tied and ranks.last_stage:
                 yield Shard(weight, models[-1].output_layer.weight, is_copy=True)
+
+
+def _stacked(parameters: list[Tensor]) -> Tensor:
+    return torch.stack(parameters) if len(parameters) > 1 else parameters[0].detach()[None]

@@ -12,14 +12,14 @@ LARGEST = torch.finfo(torch.float8_e4m3fn).max
 
 
 def quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights, and the scales by which to multiply them."""
-    rows, columns = matrix.shape
+    """The weights, and the scales by which to multiply them. `matrix` may be a stack of matrices."""
+    rows, columns = matrix.shape[-2:]
     padded = pad(matrix.float(), (0, -columns % FP8_BLOCK, 0, -rows % FP8_BLOCK))
-    blocks = padded.unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, FP8_BLOCK))
-    largest = blocks.abs().amax((1, 3), keepdim=True)
+    blocks = padded.unflatten(-1, (-1, FP8_BLOCK)).unflatten(-3, (-1, FP8_BLOCK))
+    largest = blocks.abs().amax((-3, -1), keepdim=True)
     scales = torch.where(largest == 0, 1, largest / LARGEST)
     small = (blocks / scales).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
-    return small.view(padded.shape)[:rows, :columns].contiguous(), scales[:, 0, :, 0].contiguous()
+    return small.view(padded.shape)[..., :rows, :columns].contiguous(), scales[..., 0, :, 0].contiguous()
 
 
 def dequantize(part: Tensor, scales: Tensor, first_row: int = 0, first_column: int = 0) -> Tensor:

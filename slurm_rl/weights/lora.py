@@ -35,9 +35,10 @@ def gain(adapter: Adapter) -> float | Tensor:
 
 
 def merged(matrix: Tensor, a: Tensor, b: Tensor, gain: float | Tensor) -> Tensor:
-    """A weight with its adapter added in."""
+    """A weight with its adapter added in, or a stack of weights with theirs."""
     b, scale = (b.float() * gain, 1.0) if isinstance(gain, Tensor) else (b.float(), gain)
-    return torch.addmm(matrix.float(), b, a.float(), alpha=scale).to(matrix.dtype)
+    # In BF16, a GPU's addmm rounds the product before it adds.
+    return torch.add(matrix, b @ a.float(), alpha=scale, out=torch.empty_like(matrix))
 
 
 def _new_halves(adapter: Adapter) -> tuple[Tensor, Tensor]:

@@ -36,17 +36,19 @@ class Slice:
         return Slice(tuple(math.ceil(size / FP8_BLOCK) for size in self.whole), self.axis, spans)
 
     def pairs(self, whole: Tensor, part: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Views of the same values in both."""
-        spans = self.spans or ((0, self.whole[self.axis]),)
-        for span, piece in zip(spans, part.split([count for _, count in spans], self.axis), strict=True):
-            yield whole.narrow(self.axis, *span), piece
+        """Views of the same values in both, which may be stacks of such tensors."""
+        spans, axis = self.spans or ((0, self.whole[self.axis]),), self.axis - len(self.whole)
+        for span, piece in zip(spans, part.split([count for _, count in spans], axis), strict=True):
+            yield whole.narrow(axis, *span), piece
 
 
 WorkerShard = dict[str, Slice]  # by Hugging Face name; it lacks the tensors of which the worker needs nothing
 
 
-def shard_of(spec: ModelSpec, parallel: GeneratorParallel, position: int) -> WorkerShard:
-    """The slices that one vLLM worker keeps. `position` is the worker's rank in its replica."""
+def shard_of(
+    spec: ModelSpec, parallel: GeneratorParallel, position: int, weights: Iterable[Weight] | None = None
+) -> WorkerShard:
+    """The slices that one vLLM worker keeps, of these weights or of all. `position` is its rank in its replica."""
     stage, rank = divmod(position, parallel.tp)
     each, over = divmod(spec.transformer["num_layers"], parallel.pp)
     counts = [each + (0 < parallel.pp - 1 - one <= over) for one in range(parallel.pp)]  # the last stage gets no more
@@ -55,7 +57,7 @@ def shard_of(spec: ModelSpec, parallel: GeneratorParallel, position: int) -> Wor
     places |= {"last", "first" if spec.tied else "last"} if stage == parallel.pp - 1 else set()
     return {
         name: _slice(spec, weight, name, rank, parallel.tp if weight.expert is None else parallel.tp // parallel.ep)
-        for weight in spec.weights
+        for weight in (spec.weights if weights is None else weights)
         if weight.place in places
         and (weight.expert is None or weight.expert * parallel.ep // spec.experts == rank % parallel.ep)
         for name in weight.parts
@@ -96,15 +98,20 @@ def narrowed(bucket: Bucket, shard: WorkerShard) -> Bucket:
 
 
 def pack(wholes: dict[str, Tensor], shard: WorkerShard) -> Tensor | None:
-    """The shard's parts of these tensors, end to end."""
+    """The shard's parts of these tensors, end to end. Stacks are packed expert by expert."""
     if not (slices := {name: shard[name] for name in wholes if name in shard}):
         return None
-    sizes = [math.prod(kept.shape) for kept in slices.values()]
-    flat_N = wholes[next(iter(slices))].new_empty(sum(sizes))
-    for (name, kept), part in zip(slices.items(), flat_N.split(sizes), strict=True):
-        for there, here in kept.pairs(wholes[name], part.view(kept.shape)):
+    sizes, first = [math.prod(kept.shape) for kept in slices.values()], next(iter(slices))
+    flat_EN = wholes[first].new_empty(*wholes[first].shape[: -len(slices[first].whole)], sum(sizes))
+    for (name, kept), part in zip(slices.items(), flat_EN.split(sizes, -1), strict=True):
+        for there, here in kept.pairs(wholes[name], part.unflatten(-1, kept.shape)):
             here.copy_(there)
-    return flat_N
+    return flat_EN.view(-1)
+
+
+def slice_of(name: str, shard: WorkerShard) -> Slice:
+    """What the worker keeps of a tensor, or of its FP8 scales."""
+    return shard.get(name) or shard[name.removesuffix(SCALES)].of_scales()
 
 
 def widened(parts: Iterable[tuple[str, Tensor]], shard: WorkerShard, *, marked: bool) -> Iterator[tuple[str, Tensor]]:
@@ -113,8 +120,7 @@ def widened(parts: Iterable[tuple[str, Tensor]], shard: WorkerShard, *, marked: 
     vLLM's loaders take whole tensors. Around the part, these hold NaN if `marked`, and are otherwise not written.
     """
     for name, part in parts:
-        kept = shard.get(name) or shard[name.removesuffix(SCALES)].of_scales()
-        whole = part
+        kept, whole = slice_of(name, shard), part
         if kept.spans:
             whole = part.new_full(kept.whole, math.nan) if marked else part.new_empty(kept.whole)
             for there, here in kept.pairs(whole, part):

@@ -86,3 +86,25 @@ def test_a_recurrent_models_requests_are_limited_by_the_room_for_their_states():
     state_gib = 45 * 64 * 128 * 128 * 4 / 8 / 2**30  # layers, heads, a head's state in FP32, and tp
     cache_gib = memory.generator_memory(one, sizes, CARDS["H200"])["cache"]
     assert requests < 1024 and 0.4 * cache_gib < requests * state_gib < cache_gib
+
+
+@pytest.mark.parametrize(
+    ("card", "overrides", "stays"),
+    [
+        ("H200", "", True),  # 15 GiB for each role's weights, and 128 samples of half a GiB
+        ("H100", "", False),
+        ("H200", "rollout.prompts_per_step=8", False),
+        ("H200", "generator.vllm.gpu_memory_utilization=0.9", False),
+        ("H100", "generator.vllm.gpu_memory_utilization=0.5", True),
+        ("H100", f"generator.vllm.kv_cache_memory_bytes={2**34}", True),
+        ("H200", "placement=split", False),
+    ],
+)
+def test_a_colocated_trainer_stays_on_its_gpu_if_vllm_keeps_the_cache_that_it_can_use(card, overrides, stays):
+    one_gpu = "trainer.nodes=1 trainer.parallel.pp=1 trainer.gpus_per_node=1 rollout.prompts_per_step=4"
+    given = [*one_gpu.split(), "trainer.batch_size=32", "trainer.lora.rank=32", *overrides.split()]
+    one = load_config("performance/grpo-llama-3.1-8b-2n8g", given)
+    resident = memory.resident_gib(one, LLAMA, CARDS[card])
+    assert resident == pytest.approx(16 * stays, abs=0.3)
+    assert fit.fit_generator(one, LLAMA, CARDS[card]).gib + resident + memory.OVERHEAD * stays <= CARDS[card].gib + 1e-6
+    assert overrides or not stays or memory.generator_memory(one, LLAMA, CARDS[card])["cache"] >= 64

@@ -90,6 +90,7 @@ def test_a_node_with_fewer_gpus_than_were_paid_for_is_an_error(environments, mon
 def test_the_trainer_gets_an_allocator_that_does_not_fragment_unless_the_user_chose_one(environments, monkeypatch):
     found = {name: env.get("PYTORCH_CUDA_ALLOC_CONF") for name, env in environments().items()}
     assert found == {"trainer-0": "expandable_segments:True", "coordinator": None, "generator-0": None}
+    assert "large_segment_size_mb" in environments("placement=colocated")["trainer-0"]["PYTORCH_CUDA_ALLOC_CONF"]
     assert "PYTORCH_CUDA_ALLOC_CONF" not in environments("launcher.env.PYTORCH_ALLOC_CONF=x")["trainer-0"]
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "mine")
     assert environments()["trainer-0"]["PYTORCH_CUDA_ALLOC_CONF"] == "mine"
@@ -336,3 +337,13 @@ def test_only_a_second_ctrl_c_gives_up_the_save(config, ticks, waits):
         attempt.pause() if (signals := next(script, None)) is None else caught.extend(signals)
 
     assert watch(run, attempt, None, [], caught, on_tick).cause == "stopped" and attempt.paused == waits
+
+
+def test_only_a_trainer_that_divides_sequences_gets_one_hardware_queue(environments):
+    def queues(*overrides):
+        return {name: env.get("CUDA_DEVICE_MAX_CONNECTIONS") for name, env in environments(*overrides).items()}
+
+    divided = "trainer.gpus_per_node=2", "trainer.parallel.tp=2"
+    assert queues(*divided) == {"trainer-0": "1", "coordinator": None, "generator-0": None}
+    assert queues("trainer.gpus_per_node=2")["trainer-0"] is None
+    assert queues(*divided, "launcher.env.CUDA_DEVICE_MAX_CONNECTIONS='32'")["trainer-0"] == "32"

@@ -35,7 +35,7 @@ PROMPT = [tiny.BOS, *range(7, 99), *range(7, 60)]  # longer than a block of the 
 
 
 class Rig:
-    def __init__(self, run, attempt):
+    def __init__(self, run, attempt, bucket_elements):
         self.run, self.attempt, self.wait = run, attempt, asyncio.new_event_loop().run_until_complete
         placement = place(run.config())
         self.names, self.workers = [f"generator-{at}" for at in range(placement.replicas)], placement.gpus_per_replica
@@ -48,7 +48,7 @@ class Rig:
         assert not attempt.losses() and not attempt.failures(), run.log(self.names[0]).read_text()[-6000:]
         self.urls = [ready["url"] for ready in attempt.barrier("ready").wait(self.names, 0)]
         spec, parallel = load_spec(run.inputs().model), run.config().generator.parallel
-        self.plan = plan_buckets(spec, 1, 50_000)
+        self.plan = plan_buckets(spec, 1, bucket_elements)
         self.shards = [shard_of(spec, parallel, position) for position in range(self.workers)]
         self.wait(self._connect())
 
@@ -109,7 +109,7 @@ class Rig:
 
 
 @contextlib.contextmanager
-def serving(config, overrides, env=None):
+def serving(config, overrides, env=None, bucket_elements=100_000):
     run = prepare(load_config(config, ["model.max_seq_len=256", *overrides]))
     attempt = run.new_attempt({"nodes": {}})
     command = [sys.executable, "-m", "slurm_rl.supervisor.node", attempt.path, "generator"]
@@ -118,7 +118,7 @@ def serving(config, overrides, env=None):
             own = {"SLURM_PROCID": str(node), "NCCL_HOSTID": f"node-{node}"}
             agents.enter_context(subprocess.Popen(command, env=os.environ | own | (env or {})))
         try:
-            yield (rig := Rig(run, attempt))
+            yield (rig := Rig(run, attempt, bucket_elements))
             rig.close()
         finally:
             attempt.end(Outcome(True, "done"))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 
@@ -18,6 +19,7 @@ from slurm_rl.models import FAMILIES, load_spec
 from slurm_rl.models.layout import quantized
 from slurm_rl.types import Sampling
 from slurm_rl.weights import fp8
+from slurm_rl.weights.plan import plan_buckets
 from slurm_rl.weights.shards import pack, shard_of, widened
 
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, vLLM has no FP32 kernels for these")
@@ -62,6 +64,23 @@ def test_layers_and_experts_lie_where_vllm_puts_them():
             layers, experts = get_pp_indices(11, position // 4, pp), determine_expert_map(4, position % 4, 8)[1]
             assert {int(name[2]) for name in names if "layers" in name} == set(range(*layers))
             assert {int(name[5]) for name in names if "experts" in name} == {at for at in range(8) if experts[at] >= 0}
+
+
+@pytest.mark.parametrize(("limit", "spread", "count"), [(1, 1, 8), (150_000, 1, 3), (100_000, 2, 2), (10**9, 1, 1)])
+def test_a_layers_experts_travel_in_few_buckets_that_unpack_as_stacks(limit, spread, count):
+    spec = described("deepseek_v3")
+    plan, wholes = plan_buckets(spec, 2, limit, (), spread), {n: torch.randn(size) for n, size in spec.tensors.items()}
+    assert sorted(name for bucket in plan for name in bucket.tensors) == sorted(wholes)
+    assert all((".experts." in name) == bool(bucket.per_expert) for bucket in plan for name in bucket.tensors)
+    own = [bucket for bucket in plan if bucket.per_expert]
+    assert len(own) == 2 * count
+    shard = shard_of(spec, GeneratorParallel(tp=2), 1)
+    names = [list(own[0].tensors)[at::3] for at in range(3)]
+    stacks = {one[0]: torch.stack([wholes[name] for name in one]) for one in names}
+    assert {name: one.shape for name, one in stacks.items()} == own[0].stacks
+    assert torch.equal(pack(stacks, shard), pack({name: wholes[name] for name in own[0].tensors}, shard))
+    for ours, theirs in zip(fp8.quantize(stacks[names[0][0]]), fp8.quantize(wholes[names[0][-1]]), strict=True):
+        assert torch.equal(ours[-1].float(), theirs.float())
 
 
 @pytest.mark.parametrize("marked", [True, False])
@@ -119,6 +138,37 @@ def test_vllm_serves_the_weights_of_which_each_worker_got_its_shard(tmp_path, fa
     assert max(received) < most * whole
 
 
+MIXTURES = [*families.SPARSE, *families.FURTHER_SPARSE]
+if torch.cuda.is_available():
+    STACKED = [(family, "bf16", 1) for family in MIXTURES] + [("qwen3_moe", "fp8", 1), ("deepseek_v3", "fp8", 1)]
+else:  # vLLM has no experts without a gate there, and runs a DeltaNet only in BF16
+    STACKED = [(one, "bf16" if "3_5" in one else "fp32", 1) for one in MIXTURES if one != "nemotron_h_moe"]
+    STACKED += [("qwen3_moe", "fp32", 2), ("gpt_oss", "fp32", 2)]
+
+
+@pytest.mark.engines
+@pytest.mark.long
+@pytest.mark.parametrize(("family", "precision", "tp"), STACKED)
+def test_stacks_of_experts_land_where_vllms_loaders_put_each_expert(tmp_path, monkeypatch, family, precision, tp):
+    monkeypatch.setenv("NCCL_HOSTID", "sender")
+    config = tiny.save_config(tmp_path, families.save(tmp_path / "model", family))
+    overrides = [f"generator={{precision: {precision}, gpus_per_node: {tp}, parallel: {{tp: {tp}}}}}"]
+    overrides += ["generator.vllm={enforce_eager: true, gpu_memory_utilization: 0.02, max_num_seqs: 8}"]
+    with serving(config, overrides, bucket_elements=150_000) as rig:
+        assert any(len(bucket.tensors) > bucket.per_expert > 0 for bucket in rig.plan)
+        replies = []
+        for seed in 1, 2, 1:  # only the first sync goes through the loaders
+            rig.sync(families.as_sent(family, (model := families.model(family, seed)).state_dict()))
+            found = [rig.wait(rig.replicas[0].generate(PROMPT, Sampling(12, 1.0, [], at))) for at in range(1, 5)]
+            replies.append([(list(one.tokens), list(one.logprobs)) for one in found])
+            gaps = [tiny.reply_logprobs(model, PROMPT, tokens) - torch.tensor(own) for tokens, own in replies[-1]]
+            gaps = torch.cat(gaps).abs()
+            assert gaps.max() < 1e-4 if precision == "fp32" else gaps.median() < (0.1 if precision == "fp8" else 0.03)
+    assert replies[0] == replies[2]
+    slow = re.findall(r"one expert at a time, such as (\S+)", rig.run.log("generator-0").read_text())
+    assert [name.split(".", 6)[-1] for name in slow] == ["down_proj.bias"] * (family == "gpt_oss") * (tp - 1)
+
+
 @pytest.mark.engines
 @pytest.mark.long
 @on_cpu
@@ -133,8 +183,7 @@ def test_a_worker_that_holds_more_than_its_shard_says_so(tmp_path):
 
 @pytest.mark.engines
 @pytest.mark.long
-@pytest.mark.skipif(torch.cuda.is_available(), reason="its ranks are forked")
-def test_the_ranks_of_a_stage_send_the_shards_between_them_and_outlive_a_broken_link(tmp_path):
+def test_the_ranks_of_a_stage_send_or_hand_over_the_shards_and_outlive_a_broken_link(tmp_path):
     families.save(tmp_path / "model", "qwen3_moe")
     command = [sys.executable, SUPPORT / "shard_ranks.py", tmp_path]
     subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, timeout=600)

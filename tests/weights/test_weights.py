@@ -12,6 +12,7 @@ from slurm_rl.errors import RunError
 from slurm_rl.models import load_spec
 from slurm_rl.rundir.run import RunDir
 from slurm_rl.weights import fp8, transfer
+from slurm_rl.weights.lora import merged
 from slurm_rl.weights.plan import check_offer, plan_buckets
 from slurm_rl.weights.store import host_store, join_store
 from slurm_rl.weights.sync_group import Checksum, SyncGroup
@@ -96,6 +97,15 @@ def test_each_block_has_its_own_scale_which_grows_with_its_weights():
         spread = torch.kron(sent["a_scale_inv"], torch.ones(128, 128))[:200, :300]
         error = (sent["a"].float() * spread - matrix * factor).abs()
         assert (error <= (matrix * factor).abs() / 16 + spread / 1024).all()  # half a step of three mantissa bits
+
+
+@pytest.mark.parametrize("stack", [(), (3,)])
+def test_an_adapter_is_added_to_weights_in_bf16_with_one_rounding(stack):
+    torch.manual_seed(0)
+    matrix, a, b = (torch.randn(*stack, *size).bfloat16() for size in [(768, 512), (32, 512), (768, 32)])
+    device, exact = "cuda" if torch.cuda.is_available() else "cpu", matrix.double() + 0.003 * b.double() @ a.double()
+    ours = merged(matrix.to(device), a.to(device), b.to(device), 0.003).cpu()
+    assert (ours != exact.bfloat16()).float().mean() < 1e-3  # a product that was rounded first changes 2.7%
 
 
 def test_a_scale_that_did_not_come_is_an_error():
