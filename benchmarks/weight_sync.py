@@ -57,7 +57,9 @@ def save_model(folder: Path) -> Any:
     return model
 
 
-def start(folder: Path, model: Path, tp: int, exits: ExitStack) -> tuple[Program, list[Watched]]:
+def start(
+    folder: Path, model: Path, tp: int, exits: ExitStack, weights: dict[str, Any], threads: int | None = None
+) -> tuple[Program, list[Watched]]:
     """A replica, and a trainer rank for each of its workers. vLLM lets workers share a GPU only as separate nodes."""
     vllm = {"enforce_eager": True, "load_format": "dummy", "gpu_memory_utilization": 0.1, "max_num_seqs": 8}
     settings = {
@@ -67,7 +69,7 @@ def start(folder: Path, model: Path, tp: int, exits: ExitStack) -> tuple[Program
         "data": {"train": "unused.jsonl"},
         "trainer": {"gpus_per_node": tp},
         "generator": {"nodes": tp, "parallel": {"tp": tp}, "vllm": vllm | {"kv_cache_memory_bytes": 2**27}},
-        "weights": {} if GPU else {"bucket_mb": 32},
+        "weights": weights,
     }
     folder.mkdir()
     (folder / "config.yaml").write_text(json.dumps(settings))
@@ -80,6 +82,7 @@ def start(folder: Path, model: Path, tp: int, exits: ExitStack) -> tuple[Program
         scratch = Path(exits.enter_context(tempfile.TemporaryDirectory()))
         env = node.variables(run, attempt, role, launch, scratch)
         env |= environment.SHARED_GPU | {"NCCL_HOSTID": name, "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
+        env |= environment.thread_limits(threads) if threads else {}
         running.append(Watched(name, launch.arguments, env, run.log(name), scratch / launch.name, 0))
     exits.callback(processes.stop, [one.child for one in running], 0)
     return Program("coordinator", 0, network.LOOPBACK, 1, 1, True, run, attempt, config, inputs), running
@@ -126,21 +129,25 @@ async def timed(work: Awaitable[None]) -> tuple[float, int]:
     return time.monotonic() - began, psutil.net_io_counters(pernic=True)["lo"].bytes_recv - before
 
 
+async def logprob_gaps(engines: Engines, model: Any) -> torch.Tensor:
+    """To transformers. The replica began with dummy weights, so this shows that the syncs did their work."""
+    reply = await engines.pool.replicas[0].generate(PROMPT, Sampling(16, 1.0, [], seed=1))
+    with torch.no_grad():
+        logits = model(torch.tensor([PROMPT + list(reply.tokens)], device=model.device)).logits[0, len(PROMPT) - 1 : -1]
+    theirs = logits.float().log_softmax(-1).cpu()[range(len(logits)), list(reply.tokens)]
+    return (theirs - torch.tensor(reply.logprobs)).abs()
+
+
 async def measure(engines: Engines, bare: Callable[[], Awaitable[None]], model: Any, repeats: int) -> dict[str, Any]:
     rounds = [(*await timed(engines.sync(version)), *await timed(bare())) for version in range(1 + repeats)]
     sync_s, sync_bytes, bare_s, bare_bytes = zip(*rounds[1:], strict=True)
-    # The replica began with dummy weights, so this shows that the syncs did their work.
-    reply = await engines.pool.replicas[0].generate(PROMPT, Sampling(16, 1.0, [], seed=1))
-    with torch.no_grad():
-        logits = model(torch.tensor([PROMPT + list(reply.tokens)], device=DEVICE)).logits[0, len(PROMPT) - 1 : -1]
-    theirs = logits.float().log_softmax(-1).cpu()[range(len(logits)), list(reply.tokens)]
     return {
         "sync_over_bare": round(median(sync_s) / median(bare_s), 3),
         "sync_s": [round(one, 4) for one in sync_s],
         "bare_s": [round(one, 4) for one in bare_s],
         "connect_and_first_sync_s": round(rounds[0][0], 2),
         "loopback_bytes": {"sync": min(sync_bytes), "bare": min(bare_bytes)},
-        "logprob_gap_to_transformers": round((theirs - torch.tensor(reply.logprobs)).abs().max().item(), 5),
+        "logprob_gap_to_transformers": round((await logprob_gaps(engines, model)).max().item(), 5),
     }
 
 
@@ -157,7 +164,8 @@ async def compare(folder: Path, sizes: list[int], repeats: int, exits: ExitStack
     model, cases, running = save_model(folder / "model"), [], []
     spec = load_spec(folder / "model")
     for tp in sizes:
-        program, own = start(folder / f"tp{tp}", folder / "model", tp, exits)
+        weights = {"ipc": False} if GPU else {"bucket_mb": 32}
+        program, own = start(folder / f"tp{tp}", folder / "model", tp, exits, weights)
         shards = [shard_of(spec, program.config.generator.parallel, position) for position in range(tp)]
         elements = [sum(math.prod(cut.shape) for cut in shard.values()) for shard in shards]
         cases.append((program, Engines(program), start_bare(elements, exits), elements))
@@ -177,22 +185,26 @@ async def compare(folder: Path, sizes: list[int], repeats: int, exits: ExitStack
     return result
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tp", type=int, nargs="+", default=[1, 2], choices=[1, 2, 4, 8])
-    parser.add_argument("--repeats", type=int, default=5, choices=range(1, 100), metavar="N")
-    arguments = parser.parse_args()
+def report(work: Callable[[Path, ExitStack], Awaitable[dict[str, Any]]]) -> None:
+    """Prints the result of work in a temporary folder, or else the ends of its runs' logs."""
     with ExitStack() as exits:
         folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="weight-sync-")))
-        work = compare(folder, sorted(set(arguments.tp)), arguments.repeats, exits)
         try:
-            print(json.dumps(asyncio.new_event_loop().run_until_complete(work)))
+            print(json.dumps(asyncio.new_event_loop().run_until_complete(work(folder, exits))), flush=True)
         except BaseException as error:
             for log in sorted(folder.glob("*/run/logs/*.log")):
                 print(f"{log}:\n{log.read_text()[-2000:]}", file=sys.stderr)
             for run in folder.glob("*/run"):  # or a thread goes on waiting at a barrier
                 RunDir(run).attempts()[-1].fail("benchmark", repr(error))
             raise
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tp", type=int, nargs="+", default=[1, 2], choices=[1, 2, 4, 8])
+    parser.add_argument("--repeats", type=int, default=5, choices=range(1, 100), metavar="N")
+    arguments = parser.parse_args()
+    report(lambda folder, exits: compare(folder, sorted(set(arguments.tp)), arguments.repeats, exits))
 
 
 if __name__ == "__main__":
