@@ -201,7 +201,7 @@ def train(attempt: Attempt, config: Config, coordinator: psutil.Process) -> list
     answers = {"train": trained, "sync": checksums}
     with ThreadPoolExecutor(len(stages)) as threads:
         while True:
-            command = commands.take(STEP_S)
+            command = commands.take(10 * STEP_S)
             if command.action == "train":
                 read_batch(attempt.batch_path("train", command.step, 0))  # the other ranks read theirs meanwhile
             elif command.action == "sync":
