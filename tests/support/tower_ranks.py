@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from transformers import Gemma3Model, Idefics3Model, Qwen3_5Model, Qwen3VLModel  # noqa: F401  (once, before the forks)
 
+from parts import train_in_parts
 from slurm_rl.config.algorithm import Algorithm
 from slurm_rl.coordinator.packing import pack_batch
 from slurm_rl.models import load_vision
@@ -31,7 +32,12 @@ def run(case, ranks, folder):
     replicas = dist.get_world_size() // parallel.tp // parallel.cp // parallel.pp
     updates = pack_batch(case.episodes, 100, replicas, settings.micro_batch_tokens, pixels=case.pixels)[ranks.dp]
     write_batch(file := folder.with_name(f"batch-{dist.get_rank()}"), updates)
-    result["metrics"] = train_step(policy, read_batch(file), Algorithm(kl_coef=0.0), settings.lr, 100)
+    given = Algorithm(kl_coef=0.0), settings.lr, 100
+    if replicas > 1:  # its last part has text alone
+        parts = case.episodes, len(case.episodes), replicas
+        result["metrics"] = train_in_parts(policy, *parts, *given, pixels=case.pixels)
+    else:
+        result["metrics"] = train_step(policy, read_batch(file), *given)
     saver = checkpoint.Saver(policy)
     saver.start(folder, lambda error: result.update(error=error))
     saver.wait()
