@@ -75,6 +75,7 @@ def sample(policy: Any, prompts: list[list[int]], longest: int) -> list[list[int
         if not at % 32:
             for number, cache in enumerate(caches):
                 caches[number] = pad(cache[:, going_B], (0, 0, 0, 32))
+            torch.cuda.empty_cache()  # no later cache fits into these blocks, and the replicas need the memory
             if not len(rows_B := rows_B[going_B]):
                 break
             going_B = going_B[going_B]

@@ -35,7 +35,7 @@ from slurm_rl.models.folder import stop_tokens
 from slurm_rl.types import Reply, Sampling
 
 HELD_OUT, GROUP, LONGEST, CONTEXT = 512, 8, 1024, 1408
-AT_ONCE = 2816  # replies to train on, whose cache takes 30 GiB for SmolLM2-360M
+AT_ONCE = 2816  # of the replies to train on. Their cache takes tens of GiB for SmolLM2-360M.
 Address = tuple[str, str]
 
 

@@ -258,7 +258,7 @@ class Generator(Section):
     precision: Precision = "auto"
     """`auto` is `bf16` on a GPU and `fp32` on a CPU."""
     draft: Draft | None = None
-    """Turns on [speculative decoding](speculation.md), which shortens the wait for the longest replies."""
+    """Turns on [speculative decoding](speculation.md), which can shorten the wait for the longest replies."""
     vllm: dict[str, Any] = {}
     """Options of vLLM's server, such as `{max_num_seqs: 512}`. Those that would break the gradient, the weight sync or
     the server's authentication are refused."""

@@ -104,7 +104,8 @@ class Rig:
 
     def close(self):
         closing = (asyncio.to_thread(sync_group.close) for sync_group in self.sync_groups)
-        self.all([*closing, *(replica.disconnect() for replica in self.replicas)])
+        serving = [] if self.attempt.failures() else self.replicas  # after a failure, their agent is ending them
+        self.all([*closing, *(replica.disconnect() for replica in serving)])
         self.wait(self.session.close())
 
 
