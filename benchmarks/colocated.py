@@ -46,7 +46,7 @@ def save_model(folder: Path, shape: Any) -> None:
             noise_N.repeat(-(-count // len(noise_N)))[:count].view(size) if size[1:] else torch.ones(size).bfloat16()
         )
         if "embed_tokens" in name:
-            values[:, 0] = 8192
+            values[:, 0] = 2**20  # the layers are alike, so their outputs add up to a norm of some thousands
         elif "lm_head" in name:
             values[:, 0] = 0
             values[shapes.EOS, 0] = math.log(shape.vocab_size / MEAN) / math.sqrt(shape.hidden_size)
