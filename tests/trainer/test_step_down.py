@@ -32,12 +32,14 @@ SETTINGS = """trainer.micro_batch_tokens=null model.max_seq_len=200 trainer.prec
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
+def root(tmp_path_factory, request):
     root, rng, cases = tmp_path_factory.mktemp("step-down"), random.Random(0), {}
     prompts = [rng.choices(range(tiny.VOCAB), k=rng.randint(1, 30)) for _ in range(6)]
     replies = [rng.choices(range(tiny.VOCAB), k=rng.randint(1, 120)) for _ in range(24)]
     samples = [tiny.episode(prompts[at // 4], reply, rng.gauss(0, 1)) for at, reply in enumerate(replies)]
-    for name, (family, layout) in LAYOUTS.items():
+    tests = [one for one in request.session.items if one.module is request.module and "root" in one.fixturenames]
+    for name in (one.callspec.params["layout"] for one in tests):
+        family, layout = LAYOUTS[name]
         model = families.save(root / f"{name}-model", family)
         config = load_config(tiny.save_config(root, model), f"{SETTINGS} {layout}".split())
         cases[name] = SimpleNamespace(model=model, config=config, samples=samples, lockstep="parallel" in layout)
@@ -48,7 +50,9 @@ def root(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(one, marks=[] if one in ("dp", "pp", "ep") else pytest.mark.long) for one in LAYOUTS]
+)
 def test_steps_in_which_one_rank_ran_short_equal_those_of_an_undisturbed_run(root, layout):
     ranks = [torch.load(path, weights_only=False) for path in sorted((root / layout).glob("rank-*"))]
     for disturbed in ranks[0][1:]:
