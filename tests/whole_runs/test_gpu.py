@@ -24,6 +24,7 @@ def test_weights_reach_running_requests_and_replicas_that_were_lost(config, run,
     overrides = ["steps=100000", "model.max_seq_len=256", "rollout.max_new_tokens=240", "trainer.lr=2e-5"]
     overrides += ["rollout.max_age=2", "algorithm.mismatch=plain", f"rollout.weight_update={update}"]
     overrides += ["trainer.micro_batch_tokens=16384", "generator.gpus_per_node=2", "timeouts.sync_s=20"]
+    overrides += ["weights.ipc=false"]  # as between nodes
 
     def until_replicas(count):
         seen = len(metrics(run))
