@@ -23,6 +23,7 @@ DECODE_GRAPHS_S, GRAPHED = 0.0035, 512  # and what our graphs take off the forme
 FP8_CACHE = 0.7  # the time to read a cache in FP8, of that for BF16
 EAGER_LAYER_S, ALL_REDUCE_S = 1e-3, {True: 10e-6, False: 60e-6}  # without CUDA graphs; within NVLink and beyond
 HOST_RATE = 25e9  # bytes a second, to pinned memory
+HANDOVER_RATE, SLEEP_S = 28e9, 0.18  # of weights within a GPU; a replica's falling asleep, and so its waking too
 
 
 @dataclass(frozen=True)
@@ -114,9 +115,12 @@ def training(config: Config, sizes: Sizes, card: Card, lengths: Lengths) -> tupl
     passes = updates * (1 + algorithm.needs_reference) - (not algorithm.max_logprob_error and trainer.ppo_epochs == 1)
 
     sync_s = 2 * sizes.weights / card.network_rate
-    if placement.colocated:  # the trainer leaves the GPU, and comes back; a replica drops its weights
+    if placement.colocated:
         parts = memory.trainer_memory(config, sizes)
-        sync_s += 2 * (parts["weights"] + parts["optimiser"]) * memory.GIB / HOST_RATE
+        moved = 0 if memory.resident_gib(config, sizes, card) else 2 * (parts["weights"] + parts["optimiser"])
+        sync_s += (
+            memory.GIB * (moved / HOST_RATE + memory.generator_weights(config, sizes) / HANDOVER_RATE) + 2 * SLEEP_S
+        )
     train_s = (
         trainer.ppo_epochs * updates * (pass_s * (1 + FORWARD * trainer.recomputed(len(layers)) / len(layers)) + adam_s)
     )
