@@ -126,7 +126,7 @@ async def coordinate(program: Program) -> None:
         load_spec(inputs.model, config.model.family),
     )
     served = {
-        key: kind(config, Path(inputs.hosted[key]), engines.hosted[key].ask)
+        key: kind(config, Path(inputs.hosted[key]), engines.hosted[key])
         for key, kind in KINDS.items()
         if key in engines.hosted
     }

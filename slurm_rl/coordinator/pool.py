@@ -86,8 +86,9 @@ class Replica:
                     slots += 1
             version = self.version
             # With the salt, a new request never starts from a prefix that older weights computed.
+            salt = f"version-{version}" if version >= 0 else None  # a hosted model's weights never change
             settings = [vars(samplings[at]) for at in wanted]
-            request = {"prompt": prompt, "samplings": settings, "salt": f"version-{version}", "prefill": prefill}
+            request = {"prompt": prompt, "samplings": settings, "salt": salt, "prefill": prefill}
             await (self._with_images(request, images, take) if images else self._post(_GENERATE, request, take))
         finally:
             for _ in range(slots):
@@ -234,6 +235,10 @@ class Pool:
         """The tokens that a step with a draft has given a request since the last call, on the first eight replicas."""
         drafts, accepted = sum(await asyncio.gather(*(one.new_drafts() for one in self.serving[:8])), np.zeros(2))
         return {"acceptance_length": float(1 + accepted / drafts)} if drafts else {}
+
+    async def generate(self, prompt: list[int], sampling: Sampling) -> Reply:
+        with self.least_busy() as one:
+            return await one.generate(prompt, sampling)
 
     async def ask(self, route: str, request: dict[str, Any]) -> Any:
         with self.least_busy() as one:

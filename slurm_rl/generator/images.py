@@ -34,7 +34,7 @@ async def lacking(_engine: Any, keys: list[int]) -> list[int]:
     return sorted(set(keys) - _kept.keys())
 
 
-def prompt_input(prompt: list[int], images: list[list[int]], salt: str) -> Any:
+def prompt_input(prompt: list[int], images: list[list[int]], salt: str | None) -> Any:
     """The prompt for vLLM's engine, which neither tokenises nor processes it again.
 
     With the salt, a request never takes an image's features from an older tower.

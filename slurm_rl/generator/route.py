@@ -65,7 +65,7 @@ async def _generate(
     send: Any,
     prompt: list[int],
     samplings: list[dict[str, Any]],
-    salt: str,
+    salt: str | None,
     prefill: str | None = None,
     images: list[list[int]] | None = None,
 ) -> dict[str, Any] | None:

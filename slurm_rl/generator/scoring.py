@@ -25,10 +25,10 @@ async def logprobs(engine: Any, tokens: list[int], count: int, top_k: int) -> st
     return array_as_text(rows)
 
 
-async def choose(engine: Any, prompt: list[int], choices: list[int], salt: str) -> list[float]:
+async def choose(engine: Any, prompt: list[int], choices: list[int]) -> list[float]:
     """The probability of each of these tokens to come next, if one of them must."""
     settings = SamplingParams(**_ONE_TOKEN, allowed_token_ids=choices, logprobs=len(choices))
-    results = engine.generate(tokens_input(prompt, cache_salt=salt), settings, uuid.uuid4().hex)
+    results = engine.generate(tokens_input(prompt), settings, uuid.uuid4().hex)
     ((found,),) = (output.logprobs for output in [result async for result in results][-1].outputs)
     return [math.exp(found[choice].logprob) for choice in choices]
 

@@ -86,8 +86,7 @@ def _check_top_k(config: Config, folder: Path) -> None:
 
 
 def _try_requests(config: Config, model: str, found: Located, parts: Sequence[Part]) -> None:
-    async def unasked(*_: Any) -> None: ...
-
+    unasked: Any = None
     scorer, sources = KINDS[model](config, found.folder, unasked, found.template), config.data.named()
     for part in (part for part in parts if part.kind == "prompts"):
         source = sources[part.source]
