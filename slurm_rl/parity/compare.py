@@ -141,8 +141,7 @@ class _Comparison:
                 if weight.ndim == 1 and _differ(own.output, call.output):
                     return f"the norm {call.name} (its kind, its epsilon, or plus_one)", (index + 0.5) / len(calls)
             elif router and re.search(r"\bexperts$", call.name) and len(call.inputs) == 3:
-                chosen_TE = torch.zeros_like(router.output).scatter(1, call.inputs[1], call.inputs[2].float())
-                if _differ(router.output, chosen_TE):
+                if _differ(router.output.sort().values, call.inputs[2].float().sort().values):  # of the chosen experts
                     return "the router (which experts it chooses, or their weights)", index / len(calls)
         if not isinstance(place, int):
             return "the output head (its scale or soft cap)", 0

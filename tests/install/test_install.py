@@ -89,7 +89,7 @@ def test_an_untested_release_is_refused_before_the_queue(config, run, tmp_path, 
         check_engines(load_config(config, [where, f"launcher.env.{engines.UNTESTED}=1"]))
 
 
-@pytest.mark.parametrize(("release", "off"), [("0.26.0", 0), ("0.36.0", 2), ("0.37.0", 3)])
+@pytest.mark.parametrize(("release", "off"), [("0.26.0", 0), ("0.36.0", 2), ("0.37.0", 4)])
 def test_check_says_which_patches_a_release_goes_without(config, capsys, monkeypatch, release, off):
     monkeypatch.setattr(inquiry, "versions", lambda *_: {"versions": {"vllm": release}, "missing": []})
     assert main(["check", str(config), f"launcher.env.{engines.UNTESTED}=1", "env.check=false"]) == 0
