@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -141,7 +140,8 @@ class _Comparison:
                 if weight.ndim == 1 and _differ(own.output, call.output):
                     return f"the norm {call.name} (its kind, its epsilon, or plus_one)", (index + 0.5) / len(calls)
             elif router and re.search(r"\bexperts$", call.name) and len(call.inputs) == 3:
-                if _differ(router.output.sort().values, call.inputs[2].float().sort().values):  # of the chosen experts
+                ours_TK, theirs_TK = (weights.float().sort().values for weights in (router.output, call.inputs[2]))
+                if _differ(ours_TK, theirs_TK):
                     return "the router (which experts it chooses, or their weights)", index / len(calls)
         if not isinstance(place, int):
             return "the output head (its scale or soft cap)", 0

@@ -76,6 +76,7 @@ def test_a_run_that_is_warned_in_these_phases_equals_an_unbroken_one(config, run
     assert ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
 
 
+@pytest.mark.long
 def test_an_async_run_keeps_going_as_replicas_come_and_go_and_ends_before_its_time_limit(config, run, tmp_path):
     overrides = [*campaign.recipe(tmp_path), *campaign.ASYNC, "steps=100000", "checkpoint.every=null"]
     overrides += ["timeouts.silence_s=10", "timeouts.sync_s=15", "recovery.margin_s=20", "launcher.time=60"]
