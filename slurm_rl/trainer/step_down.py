@@ -19,6 +19,7 @@ from torch import Tensor
 from slurm_rl.config.schema import Trainer
 from slurm_rl.errors import Transient
 from slurm_rl.planner.fit import describe
+from slurm_rl.trainer.kernels import is_recomputing
 from slurm_rl.trainer.micro_batch import MicroBatch
 from slurm_rl.trainer.model import recomputation
 from slurm_rl.trainer.ranks import Ranks
@@ -77,7 +78,7 @@ class StepDown:
 
     def _before_layer(self, *_: Any) -> None:
         # A layer that is recomputed in the backward pass runs on another thread, and frees its activations at once.
-        recording = torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
+        recording = torch.is_grad_enabled() and not is_recomputing()
         if recording and self._offloading and not self._overflowed and self._fallback.nearly_full():
             self._overflowed = True
             self._offloading.enter_context(torch.autograd.graph.save_on_cpu())

@@ -1,10 +1,6 @@
 """Runs the cases in a file on real trainer ranks, one layout after another: family_ranks.py FOLDER"""
 
-import os
-import pickle
-import sys
 from functools import partial
-from pathlib import Path
 
 import slurm_rl.trainer  # noqa: F401  (adapts Megatron-Core, so it comes first)
 
@@ -12,12 +8,12 @@ import slurm_rl.trainer  # noqa: F401  (adapts Megatron-Core, so it comes first)
 import torch
 import torch.distributed as dist
 
+from rank_layouts import in_each_layout
 from slurm_rl.config.algorithm import OFFLINE_LOSSES
 from slurm_rl.coordinator.packing import pack_batch
 from slurm_rl.trainer import checkpoint, compat, mamba
 from slurm_rl.trainer.micro_batch import MicroBatch
 from slurm_rl.trainer.policy import Policy
-from slurm_rl.trainer.ranks import start_ranks
 from slurm_rl.trainer.step import train_step
 from slurm_rl.weights.plan import plan_buckets
 
@@ -84,19 +80,11 @@ def run(case, ranks, folder):
     return result | {"after": logprobs()}
 
 
-def serve(rank, folder, size, parallel, cases):
-    os.environ["NCCL_HOSTID"] = f"rank-{rank}"
-    ranks = start_ranks(dist.FileStore(str(folder / "store"), size), rank, size, rank, parallel, 300)
+def work(cases, ranks, folder):
     results = {name: run(case, ranks, folder / name) for name, case in cases.items()}
     if ranks.leads_stage:
         torch.save(results, folder / f"stage-{ranks.stage}")
-    dist.barrier(ranks.control)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    root = Path(sys.argv[1])
-    for layout, plan in pickle.loads((root / "cases").read_bytes()).items():
-        (root / layout).mkdir()
-        how = "fork" if compat.DEVICE == "cpu" else "spawn"  # importing takes longer than all of a rank's cases
-        torch.multiprocessing.start_processes(serve, (root / layout, *plan), plan[0], start_method=how)
+    in_each_layout(work)

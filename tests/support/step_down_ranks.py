@@ -2,9 +2,6 @@
 
 import gc
 import itertools
-import pickle
-import sys
-from pathlib import Path
 
 import slurm_rl.trainer  # noqa: F401  (adapts Megatron-Core, so it comes first)
 
@@ -13,13 +10,12 @@ import torch
 import torch.distributed as dist
 
 from parts import train_in_parts
+from rank_layouts import in_each_layout
 from slurm_rl.coordinator.packing import pack_batch
 from slurm_rl.models import load_spec
 from slurm_rl.planner import fit
 from slurm_rl.planner.sizes import Sizes
-from slurm_rl.trainer import compat
 from slurm_rl.trainer.policy import Policy
-from slurm_rl.trainer.ranks import start_ranks
 from slurm_rl.trainer.step import train_step
 from slurm_rl.trainer.step_down import Fallback
 
@@ -67,17 +63,9 @@ def train(case, ranks, *, disturbed):
     return {"metrics": metrics, "weights": weights, "tried": tried, "updates": policy.done}
 
 
-def serve(rank, folder, size, case):
-    store = dist.FileStore(str(folder / "store"), size)
-    ranks = start_ranks(store, rank, size, rank, case.config.trainer.parallel, 300)
-    torch.save([train(case, ranks, disturbed=one) for one in case.ways], folder / f"rank-{rank}")
-    dist.barrier(ranks.control)
-    dist.destroy_process_group()
+def work(case, ranks, folder):
+    torch.save([train(case, ranks, disturbed=one) for one in case.ways], folder / f"rank-{dist.get_rank()}")
 
 
 if __name__ == "__main__":
-    root = Path(sys.argv[1])
-    for name, case in pickle.loads((root / "cases").read_bytes()).items():
-        (root / name).mkdir()
-        size, how = case.config.trainer.gpus_per_node, "fork" if compat.DEVICE == "cpu" else "spawn"
-        torch.multiprocessing.start_processes(serve, (root / name, size, case), size, start_method=how)
+    in_each_layout(work)

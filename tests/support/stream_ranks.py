@@ -1,10 +1,5 @@
 """Trains each case on whole batches without overlap, and then in parts with it. python stream_ranks.py ROOT"""
 
-import os
-import pickle
-import sys
-from pathlib import Path
-
 import slurm_rl.trainer  # noqa: F401  (adapts Megatron-Core, so it comes first)
 
 # isort: split
@@ -12,10 +7,9 @@ import torch
 import torch.distributed as dist
 
 from parts import train_in_parts
+from rank_layouts import in_each_layout
 from slurm_rl.coordinator.packing import pack_batch
-from slurm_rl.trainer import compat
 from slurm_rl.trainer.policy import Policy
-from slurm_rl.trainer.ranks import start_ranks
 from slurm_rl.trainer.step import train_step
 from slurm_rl.trainer.step_down import Fallback
 
@@ -69,18 +63,10 @@ def train(case, ranks, *, streamed):
     return found | {"early_buckets": early, "buckets": len(reducer._buckets), "failures": len(failures)}
 
 
-def serve(rank, folder, size, parallel, cases):
-    os.environ["NCCL_HOSTID"] = f"rank-{rank}"
-    ranks = start_ranks(dist.FileStore(str(folder / "store"), size), rank, size, rank, parallel, 300)
+def work(cases, ranks, folder):
     results = {name: [train(case, ranks, streamed=one) for one in (False, True)] for name, case in cases.items()}
-    torch.save(results, folder / f"rank-{rank}")
-    dist.barrier(ranks.control)
-    dist.destroy_process_group()
+    torch.save(results, folder / f"rank-{dist.get_rank()}")
 
 
 if __name__ == "__main__":
-    root = Path(sys.argv[1])
-    for layout, plan in pickle.loads((root / "cases").read_bytes()).items():
-        (root / layout).mkdir()
-        how = "fork" if compat.DEVICE == "cpu" else "spawn"
-        torch.multiprocessing.start_processes(serve, (root / layout, *plan), plan[0], start_method=how)
+    in_each_layout(work)

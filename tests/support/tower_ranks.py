@@ -1,10 +1,5 @@
 """Trains vision models for one step on real trainer ranks, one layout after another: tower_ranks.py FOLDER"""
 
-import os
-import pickle
-import sys
-from pathlib import Path
-
 import slurm_rl.trainer  # noqa: F401  (adapts Megatron-Core, so it comes first)
 
 # isort: split
@@ -13,14 +8,14 @@ import torch.distributed as dist
 from transformers import Gemma3Model, Idefics3Model, Qwen3_5Model, Qwen3VLModel  # noqa: F401  (once, before the forks)
 
 from parts import train_in_parts
+from rank_layouts import in_each_layout
 from slurm_rl.config.algorithm import Algorithm
 from slurm_rl.coordinator.packing import pack_batch
 from slurm_rl.models import load_vision
 from slurm_rl.rundir.batch import read_batch, write_batch
-from slurm_rl.trainer import checkpoint, compat
+from slurm_rl.trainer import checkpoint
 from slurm_rl.trainer.micro_batch import MicroBatch
 from slurm_rl.trainer.policy import Policy
-from slurm_rl.trainer.ranks import start_ranks
 from slurm_rl.trainer.step import train_step
 
 
@@ -44,19 +39,11 @@ def run(case, ranks, folder):
     return result
 
 
-def serve(rank, folder, size, parallel, cases):
-    os.environ["NCCL_HOSTID"] = f"rank-{rank}"
-    ranks = start_ranks(dist.FileStore(str(folder / "store"), size), rank, size, rank, parallel, 300)
+def work(cases, ranks, folder):
     results = {name: run(case, ranks, folder / name) for name, case in cases.items()}
-    if rank == size - 1:
+    if dist.get_rank() == dist.get_world_size() - 1:
         torch.save(results, folder / "results")
-    dist.barrier(ranks.control)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    root = Path(sys.argv[1])
-    for layout, plan in pickle.loads((root / "cases").read_bytes()).items():
-        (root / layout).mkdir()
-        how = "fork" if compat.DEVICE == "cpu" else "spawn"
-        torch.multiprocessing.start_processes(serve, (root / layout, *plan), plan[0], start_method=how)
+    in_each_layout(work)

@@ -44,7 +44,8 @@ def root(tmp_path_factory, request):
         config = load_config(tiny.save_config(root, model), f"{SETTINGS} {layout}".split())
         cases[name] = SimpleNamespace(model=model, config=config, samples=samples, lockstep="parallel" in layout)
         cases[name].ways = [False, True, *["in parts"] * (name in ("dp", "pp"))]
-    (root / "cases").write_bytes(pickle.dumps(cases))
+    plan = {name: (one.config.trainer.gpus_per_node, one.config.trainer.parallel, one) for name, one in cases.items()}
+    (root / "cases").write_bytes(pickle.dumps(plan))
     command = [sys.executable, SUPPORT / "step_down_ranks.py", root]
     subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}, check=True)
     return root
