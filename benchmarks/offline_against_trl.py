@@ -31,7 +31,7 @@ BATCH, CONTEXT, WARM_UP = (64, 4096, 4) if GPU else (4, 4096, 1)
 # TRL's weights, and its rows in a micro-batch. In FP32 it computes in BF16 and keeps master weights, as we do.
 SET_UPS = {
     "sft": ["bfloat16:64", "bfloat16:32", "bfloat16:16", "float32:32"],
-    "dpo": ["bfloat16:16", "bfloat16:8", "float32:8"],
+    "dpo": ["bfloat16:16", "bfloat16:8", "bfloat16:32", "float32:16"],
 }
 
 
