@@ -181,6 +181,11 @@ class ModelSpec:
         """The FLOPs of one sequence's forward and backward pass, with causal attention and no recomputation."""
         return 6 * self.matrix_weights * length + int(self.attention_flops(length))
 
+    def product_flops(self, tokens: int, predicted: int) -> int:
+        """The FLOPs of a forward pass's products with weights, if only so many tokens reach the output head."""
+        head = self.transformer["hidden_size"] * (1 if self.scores else self.vocab_size)
+        return 2 * (self.matrix_weights - head) * tokens + 2 * head * predicted
+
     def attention_flops(self, length: float) -> float:
         """The part of `training_flops` in which tokens attend to each other."""
         widths = self._attention_widths.items()

@@ -7,17 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from slurm_rl.config.schema import SCORE_HEAD, GeneratorParallel
+from slurm_rl.config.schema import SCORE_HEAD
 from slurm_rl.models.lora import weight_id
 from slurm_rl.models.spec import EMBEDDING, ModelSpec, Shape, Weight
 from slurm_rl.trainer.adapters import Adapters
-from slurm_rl.trainer.packer import Packer
 from slurm_rl.trainer.ranks import Ranks
 from slurm_rl.weights.lora import merged
-from slurm_rl.weights.plan import Bucket
 from slurm_rl.weights.tensors import ModelFiles
 
 
@@ -42,7 +39,7 @@ class Shard:
 
 class Shards:
     def __init__(self, models: list[Any], spec: ModelSpec, ranks: Ranks) -> None:
-        self._ranks, self._dtype, self._spec = ranks, models[0].config.params_dtype, spec
+        self._ranks, self._spec = ranks, spec
         self._experts_a_rank = spec.experts // ranks.parallel.ep
         self._own = {weight_id(shard.weight): shard for shard in self._find(models, spec)}
         self.all = list(self._own.values())
@@ -67,12 +64,6 @@ class Shards:
     def adapt(self, adapters: Adapters, config: Any) -> None:
         modules = {name: shard.module for name, shard in self._own.items()}
         self.all += [Shard(*one) for one in adapters.attach(self._spec, modules, config)]
-
-    def gather(self, plan: list[Bucket]) -> Iterator[Tensor]:
-        """Each bucket's whole tensors, end to end, on the stage's first rank. All ranks must run it to its end."""
-        served = [[0], *[list[int]()] * (dist.get_world_size() // self._ranks.parallel.pp - 1)]
-        packer = Packer(self.stacker, self._spec, self._ranks, self._dtype, plan, GeneratorParallel(), served)
-        return (flat_N for flats in packer for flat_N in flats if flat_N is not None)
 
     def stacker(self, weights: Sequence[Weight]) -> Callable[[], Tensor]:
         """A function that stacks this rank's shards of weights of one shape, with their adapters added in."""

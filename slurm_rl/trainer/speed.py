@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from slurm_rl.planner.cards import CARDS
-from slurm_rl.rundir.batch import Update
+from slurm_rl.rundir.batch import Pack, Update
 from slurm_rl.trainer.packing import shared_lengths
 from slurm_rl.trainer.policy import Policy
 
@@ -31,8 +31,8 @@ def measure(policy: Policy, updates: list[Update], train_s: float, moving: Seque
     for number, update in enumerate(updates if ranks.leads_batch and ranks.stage == 0 else []):
         for index, pack in enumerate(update):
             if pack.tokens_T.any() or pack.loss_mask_T.any():
-                whole, saved = (sum(map(cost, one.tolist())) for one in (pack.lengths_S, shared_lengths(pack)))
-                done = (whole - saved) / (3 if moving and index >= moving[number] else 1)
+                done = _computed(policy, pack, backward=not moving or index < moving[number])
+                whole = sum(map(cost, pack.lengths_S.tolist()))
                 work += torch.tensor([len(pack.tokens_T), whole, done], dtype=torch.float64)
     dist.all_reduce(work, group=ranks.control)
     tokens, flops, computed = work.tolist()
@@ -45,3 +45,13 @@ def measure(policy: Policy, updates: list[Update], train_s: float, moving: Seque
         if policy.dtype == torch.bfloat16 and (peak := peak_flops(torch.cuda.get_device_name())):
             figures["mfu"] = computed / train_s / (gpus * peak)
     return figures
+
+
+def _computed(policy: Policy, pack: Pack, *, backward: bool) -> float:
+    """The FLOPs that a micro-batch took. Under LoRA the weights have no gradient, and the adapters are left out."""
+    spec, shared_S = policy.spec, shared_lengths(pack)
+    products = spec.product_flops(len(pack.tokens_T) - int(shared_S.sum()), int(pack.loss_mask_T.sum()))
+    whole, shared = (sum(map(spec.attention_flops, one.tolist())) for one in (pack.lengths_S, shared_S))
+    if not backward:
+        return products + (whole - shared) / 3
+    return products * (2 if policy.settings.lora else 3) + whole - shared

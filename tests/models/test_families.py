@@ -366,6 +366,12 @@ def test_experts_are_replayed_only_when_asked_for_and_never_from_an_empty_report
             pack_batch(for_router(reported + samples, replay=True), 100, 1, 10_000)
 
 
+def test_the_flops_of_lora_leave_out_the_weights_gradients(results):
+    """Those are a third of the products in a pack with a backward pass. Attention and the other packs cost the same."""
+    (lora,), (full,) = (results("one", case).metrics for case in ("first lora", "qwen3_moe"))
+    assert lora["train_flops"] == full["train_flops"] and 2 / 3 < lora["computed_flops"] / full["computed_flops"] < 0.75
+
+
 def test_an_adapters_gradient_is_the_whole_matrixs_through_the_other_half(root, results):
     results("one", "first lora")
     spec, checkpoint, whole = (

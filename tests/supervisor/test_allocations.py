@@ -93,15 +93,22 @@ def test_a_job_that_is_cancelled_while_it_waits_again_stays_cancelled(config, ru
 
 def test_a_successor_does_not_revive_a_stranded_job_that_was_cancelled(config, run):
     job = job_of(succeed(config, *IDLE).stdout)
-    started(run, 1)
+
+    def strands(number):
+        started(run, number)
+        (successor,) = {ask.leader(one) for one in queue()} - {job}
+        ask.ask("scontrol", "hold", successor)
+        take_down(nodes_of(job)[0])
+        until(lambda: ask.is_stranded(ask.job_states(job)) or len(RunDir(run).attempts()) > number, 60)
+        return len(RunDir(run).attempts()) == number
+
+    # Now and then Slurm requeues all of the job's components, and it starts again.
+    attempts = next(filter(strands, (1, 2, 3)))
     (successor,) = {ask.leader(one) for one in queue()} - {job}
-    ask.ask("scontrol", "hold", successor)
-    take_down(nodes_of(job)[0])
-    until(lambda: ask.is_stranded(ask.job_states(job)), 60)
     subprocess.run(["scancel", job], check=True)
     ask.ask("scontrol", "release", successor)
     assert_gone(run)
-    assert len(RunDir(run).attempts()) == 1
+    assert len(RunDir(run).attempts()) == attempts
     assert "left nothing to continue" in (RunDir(run).slurm_folder / f"{successor}.log").read_text()
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rank_layouts import in_each_layout
+from sent import sent_weights
 from slurm_rl.config.algorithm import OFFLINE_LOSSES
 from slurm_rl.coordinator.packing import pack_batch
 from slurm_rl.trainer import checkpoint, compat, mamba
@@ -32,7 +33,7 @@ def joined(policy, case):
 
 
 def run(case, ranks, folder):
-    parallel, result = ranks.parallel, {"metrics": [], "weights": {}}
+    parallel, result = ranks.parallel, {"metrics": []}
     settings = case.trainer.model_copy(update={"parallel": parallel})
     load, algorithm = partial(Policy, case.model, settings, ranks, family=case.family), case.algorithm
     critic = load(1.0, reference=False, head="value") if algorithm.critic else None
@@ -68,11 +69,7 @@ def run(case, ranks, folder):
     saver.wait()
     if case.rests:
         policy.rest(weights=True)
-    plan = plan_buckets(policy.spec, parallel.pp, 50_000, parallel.chunks(4))
-    plan = [bucket for bucket in plan if bucket.stage == ranks.stage]
-    for number, flat in enumerate(policy.shards.gather(plan)):
-        for (name, shape), piece in zip(plan[number].tensors.items(), flat.split(plan[number].sizes), strict=True):
-            result["weights"][name] = piece.view(shape).cpu()
+    result["weights"] = sent_weights(policy, plan_buckets(policy.spec, parallel.pp, 50_000, parallel.chunks(4)))
     policy.offloader.fetch()
     if case.algorithm.kl_coef:
         with policy.as_reference():

@@ -20,6 +20,7 @@ from megatron.core import parallel_state
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from parts import train_in_parts
+from sent import sent_weights
 from slurm_rl.algorithms.schedules import learning_rate
 from slurm_rl.config.schema import TrainerParallel
 from slurm_rl.coordinator.packing import pack_batch
@@ -153,13 +154,9 @@ def run(case, ranks, folder):
         checkpoint.save(policy, folder / "start")
     first = pack_batch(case.steps[min(case.steps)], 1, 1, case.trainer.micro_batch_tokens)[0]
     batches = [MicroBatch.of(update[0], ranks.device) for update in first]
-    result = {"logprobs": [values.cpu() for values in policy.logprobs(batches)], "weights": {}}
+    result = {"logprobs": [values.cpu() for values in policy.logprobs(batches)]}
     result |= globals()[case.how](policy, case, folder)
-    plan = [bucket for bucket in plan_buckets(policy.spec, ranks.parallel.pp, 50_000) if bucket.stage == ranks.stage]
-    for flat, bucket in zip(policy.shards.gather(plan), plan, strict=ranks.leads_stage):
-        for (name, shape), piece in zip(bucket.tensors.items(), flat.split(bucket.sizes), strict=True):
-            result["weights"][name] = piece.view(shape).cpu()
-    return result
+    return result | {"weights": sent_weights(policy, plan_buckets(policy.spec, ranks.parallel.pp, 50_000))}
 
 
 for layout, ((size, tp, pp), cases) in pickle.loads((root / "cases").read_bytes()).items():

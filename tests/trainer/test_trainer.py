@@ -380,6 +380,8 @@ def test_tokens_and_flops_count_each_sequence_once_and_no_filler(results, layout
         assert row["train_flops"] == sum(6 * matrices * length + 3 * 2 * 4 * 128 * length**2 for length in lengths)
         assert row["train_tokens_per_s_per_gpu"] * row["train_s"] * LAYOUTS[layout][0] == pytest.approx(sum(lengths))
         assert ("peak_memory_gib" in row) == torch.cuda.is_available() and "mfu" not in row  # FP32 has another peak
+    without_logits = 6 * tiny.model(True).lm_head.weight.numel() * len(samples[0].samples[0].prompt)
+    assert row["computed_flops"] == row["train_flops"] - without_logits  # of the lonely sequence
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
