@@ -12,7 +12,7 @@ from slurm_rl.config.arguments import config_arguments
 from slurm_rl.errors import InputError
 from slurm_rl.planner.cards import CARDS
 from slurm_rl.planner.estimate import plan_config, plan_run
-from slurm_rl.preflight.sources import with_counted_steps
+from slurm_rl.preflight.amounts import from_data
 from slurm_rl.rundir.run import RunDir
 
 
@@ -31,8 +31,9 @@ def main(argv: Sequence[str]) -> None:
             raise InputError(f"{given.config}: a run is planned as it was; for changes, plan its config.yaml")
         result = plan_run(RunDir.open(given.config), given.card, given.gpu_memory)
     else:
-        config = with_counted_steps(load_config(given.config, given.overrides, given.launcher))
-        result, problems = plan_config(config, given.gpus, given.card, given.gpu_memory, given.prompt, given.reply)
+        config = load_config(given.config, given.overrides, given.launcher)
+        config, prompt, reply = from_data(config, given.prompt, given.reply)
+        result, problems = plan_config(config, given.gpus, given.card, given.gpu_memory, prompt, reply)
     print(json.dumps(result | {"problems": problems}) if given.json else _text(result))
     if problems:
         raise InputError("\n".join(problems))
@@ -48,7 +49,8 @@ def _text(result: dict[str, Any]) -> str:
         recompute = result["recompute_activations"]
         layers = f"{recompute} of a stage's layers" if type(recompute) is int else "all" if recompute else "nothing"
         lines += [
-            "Estimated  for {} GPUs, prompts of {prompt} tokens and replies of {reply:.0f}".format(gpus, **lengths),
+            f"Estimated  for {gpus} GPU{'s' * (gpus > 1)}, prompts of {lengths['prompt']} tokens "
+            f"and replies of {lengths['reply']:.0f}",
             f"Trainer    {total:,.1f} of one {cards['trainer']}'s {result['card_gib']['trainer']:.0f} GiB: "
             + listed("trainer_gib"),
             f"           in micro-batches of {result['micro_batch_tokens']:,} tokens, recomputing {layers}",

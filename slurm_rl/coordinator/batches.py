@@ -14,7 +14,7 @@ from slurm_rl.coordinator.arrivals import Arrivals
 from slurm_rl.coordinator.episodes import RolloutRunner
 from slurm_rl.coordinator.images import ImageProcessor
 from slurm_rl.coordinator.skipping import Skipper, pass_rate
-from slurm_rl.coordinator.summary import FailureWatch, check_rewards, reward_figures, scored, show
+from slurm_rl.coordinator.summary import FailureWatch, check_rewards, reward_figures, scored, show, without_rewards
 from slurm_rl.coordinator.teachers import Teachers
 from slurm_rl.data.stream import Stream
 from slurm_rl.data.tasks import Task
@@ -123,6 +123,7 @@ class RolloutSource:
             metrics["zero_std_fraction"] = fmean(all_equal(list(map(self._reward, scored(one)))) for one in played)
         if not self._rewarded:
             metrics = {name: value for name, value in metrics.items() if "reward" not in name}
+            rollouts = without_rewards(rollouts)
         return Batch(episodes, version, draw.end, metrics, rollouts, draw.pass_rates)
 
     async def _play(self, count: int, draw: _Draw) -> list[Group]:

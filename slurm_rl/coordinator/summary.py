@@ -92,6 +92,11 @@ def show(split: str, episodes: Sequence[Episode], group_size: int, count: int) -
     return [as_rollout(split, episode) for episode in (ends + middles)[:count]]
 
 
+def without_rewards(rollouts: Sequence[Rollout]) -> list[Rollout]:
+    """For a run that has no reward, and whose episodes would show a reward of 0."""
+    return [one | {"reward": None, "advantage": None} for one in rollouts]
+
+
 def as_rollout(split: str, episode: Episode, limit: int = SHOWN_CHARACTERS) -> Rollout:
     """An episode as it is stored for people to read, with its prompt, its reply and its turns cut to `limit` each."""
     text = {key: cut(one, limit) for key, one in episode.text.items() if key != "turns"}

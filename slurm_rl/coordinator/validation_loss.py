@@ -7,7 +7,7 @@ from statistics import fmean
 
 from slurm_rl.config import Config
 from slurm_rl.coordinator.engines import Engines
-from slurm_rl.coordinator.summary import show
+from slurm_rl.coordinator.summary import show, without_rewards
 from slurm_rl.coordinator.teachers import Teachers, sampled_kl
 from slurm_rl.coordinator.validation import Validator
 from slurm_rl.data.prompts import Examples
@@ -51,4 +51,4 @@ class TeacherValidator:
             one for group in await together(self.teachers.score(group) for *_, group in sampled) for one in group
         ]
         row = {"val_loss": sampled_kl(episodes), SETUP: zlib.crc32(repr([prompt for _, prompt, _ in sampled]).encode())}
-        return row, show("validation", episodes, 1, self.sampler.settings.rollouts)
+        return row, without_rewards(show("validation", episodes, 1, self.sampler.settings.rollouts))

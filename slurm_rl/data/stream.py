@@ -38,15 +38,21 @@ def open_data(
     run: RunDir, config: Config, tokenizer: Any, vision: Vision | None = None
 ) -> tuple[Stream | None, list[Prompts | Examples]]:
     """The training rows, which an evaluation lacks, and those of each validation source."""
+    return open_parts(index.load(run.path), Path(run.inputs().model), config, tokenizer, vision)
+
+
+def open_parts(
+    parts: list[index.Part], model: Path, config: Config, tokenizer: Any, vision: Vision | None = None
+) -> tuple[Stream | None, list[Prompts | Examples]]:
     sources, stream, total, validation = config.data.named(), None, Fraction(0), []
-    for number, part in enumerate(index.load(run.path)):
+    for number, part in enumerate(parts):
         log.info("%s", part.describe())
         source, limit = sources[part.source], config.model.max_seq_len
         rows: Prompts | Examples
         if part.kind == "prompts":
             rows = Prompts(part, source, tokenizer, limit, vision)
         else:
-            model, scores = Path(run.inputs().model), config.algorithm.trains_scores
+            scores = config.algorithm.trains_scores
             rows = Examples(part, source, Transcriber(tokenizer, source, model, scores=scores, vision=vision), limit)
         if part.use == "validation":
             validation.append(rows)

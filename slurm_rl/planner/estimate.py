@@ -35,6 +35,8 @@ def plan_config(
     check_layout(proposed, setting.sizes.spec)
     result, problems = estimate(proposed, setting)
     result["notes"] += _assumptions(config, setting, card, gib)
+    if config.offline and reply is None:
+        result["notes"] += ["The rows' lengths are a guess, and the times depend on them. Give --prompt and --reply."]
     result |= {} if gpus is None else {"overrides": _overrides(proposed)}
     return result, problems
 

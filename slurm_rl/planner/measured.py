@@ -20,10 +20,15 @@ def compare_splits(
     run: RunDir, card: str | None, gib: float | None
 ) -> tuple[Config, Phases, list[tuple[Config, float]]]:
     """Its config, its median step, and the step's time under each split, fastest first. Parallel sizes stay."""
-    config, rows = run.config(), [row for row in run.metrics.read() if all(key in row for key in _NEEDED)]
-    if not rows or config.rollout.replay or config.offline:
-        raise InputError(f"{run.path}: it has generated and trained no step; plan its config.yaml")
-    seen = {key: median(row[key] for row in rows[1:] or rows) for key in _NEEDED}  # the first step warms up
+    config = run.config()
+    needed = ("logprob_s", "train_s") if config.offline else _NEEDED
+    rows = [row for row in run.metrics.read() if all(key in row for key in needed)]
+    if not rows or config.rollout.replay:
+        done = "trained" if config.offline else "generated and trained"
+        raise InputError(f"{run.path}: it has {done} no step; plan its config.yaml")
+    seen = {key: median(row[key] for row in rows[1:] or rows) for key in needed}  # the first step warms up
+    if config.offline:
+        return config, Phases(0, 0, seen["logprob_s"], seen["train_s"], 0), []
     seen["generate_s"] -= median(row.get("overlapped_s", 0) for row in rows[1:] or rows)  # the trainer's real wait
     config = changed(config, "model", name=run.inputs().model) if os.path.isdir(run.inputs().model) else config
     prompt = max(int(seen["tokens"] / config.rollout.samples_per_step - seen["response_length"]), 1)

@@ -1,7 +1,6 @@
 """Reads the config's data sources through, before the queue."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,6 @@ from pathlib import Path
 from slurm_rl.config import Config
 from slurm_rl.config.data import Data, Source, key_of
 from slurm_rl.config.env import VERIFIERS
-from slurm_rl.config.load import with_steps
 from slurm_rl.data import index
 from slurm_rl.data.fetch import Fetched, fetch_data, files_named, has_splits, is_hub_name
 from slurm_rl.data.folders import is_held_out
@@ -65,16 +63,6 @@ def read_sources(config: Config, tokenizer: LightTokenizer | None, *, scratch: s
         parts += [_in_agreement(part, own + new) for part in new]
     parts = separate(parts, config.data, kept)
     return [part for part in parts if not config.evaluation or (part.use, part.kind) == ("validation", "prompts")]
-
-
-def with_counted_steps(config: Config) -> Config:
-    """The config with `steps` in place of its epochs, if the data are on this disk. Their lengths are not looked at."""
-    if not config.trainer.epochs or any(map(is_hub_name, config.data.paths)):
-        return config
-    check_names(config.data)
-    with tempfile.TemporaryDirectory() as scratch:
-        parts = read_sources(config, None, scratch=scratch)
-    return with_steps(config, sum(len(part.rows) for part in parts if part.use == "train"))
 
 
 def _read(config: Config, name: str, use: Use, tokenizer: LightTokenizer | None, scratch: str | None) -> Part:

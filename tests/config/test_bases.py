@@ -157,3 +157,24 @@ def test_plan_counts_the_critic_and_the_teachers_gpus_and_no_generator_for_sft()
     assert sft["gpus"] == 16 and "trainer.nodes=2" in sft["overrides"] and not sft["generator_gib"]
     assert sft["phases"]["generate_s"] == sft["phases"]["sync_s"] == 0 < sft["gpu_hours"]
     assert plan("distill", "teacher.name=e/f", "--gpus=24")["gpus"] == 24
+
+
+@pytest.mark.parametrize("base", ["sft", "dpo"])
+def test_plan_takes_the_lengths_from_the_rows(base, models, tmp_path):
+    def plan(model, *options):
+        done = command("plan", f"base/{base}", f"model.name={model}", *own, *options, "--json")
+        assert done.returncode == 0, done.stderr
+        result = json.loads(done.stdout)
+        return result["lengths"]["prompt"], result["lengths"]["reply"], any("guess" in one for one in result["notes"])
+
+    replies = [
+        {"completion": "1 " * size, "chosen": "1 " * (size + 1), "rejected": "2 " * (size - 1)} for size in (4, 8)
+    ]
+    rows = [{"prompt": f"say {digit} 3"} | one for digit in range(8) for one in replies]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    own = ["launcher=slurm", f"data={{train: {tmp_path / 'rows.jsonl'}, holdout: null}}", "model.max_seq_len=64"]
+    chat = [{"role": "user", "content": "say 1 3"}]
+    prompt = len(tiny.tokenizer().apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+    assert plan(models["tied"]) == (prompt, 6 + 1, False)  # with the end token
+    assert plan(models["tied"], "--prompt=9", "--reply=20") == (9, 20, False)
+    assert plan("meta-llama/Llama-3.1-8B-Instruct")[2]  # whose tokenizer is not here

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import statistics
 
 import pytest
 import torch
@@ -34,6 +35,7 @@ from slurm_rl.types import array_from_text
 pytestmark = pytest.mark.engines
 CLOSE = 0.1 if torch.cuda.is_available() else 1e-4  # BF16 or FP32
 SMALL_CACHE = f"vllm.kv_cache_memory_bytes={2**26}"
+FIGURE = {"ppo": "value_loss", "distill": "teacher_kl"}
 
 
 @pytest.fixture
@@ -135,6 +137,8 @@ def test_ppo_trains_on_a_judge_and_on_the_reward_model_that_an_earlier_run_made(
     rows = metrics(folder / "runs" / "reward-model")
     assert rows[-1]["val_accuracy"] == pytest.approx(1) and rows[-1]["val_loss"] < 0.5 * rows[0]["val_loss"]
     assert "val_accuracy 1.0000" in " ".join(command("status", "runs/reward-model").stdout.split())
+    planned = json.loads(command("plan", "runs/reward-model", "--json").stdout)
+    assert planned["phases"]["train_s"] == statistics.median(row["train_s"] for row in rows[2:])
     assert "trains on pairs and samples no replies" in command("rollouts", "runs/reward-model").stderr
     assert (
         command("report", "runs/reward-model").returncode == 0
@@ -196,6 +200,24 @@ def test_a_run_on_data_that_is_continued_equals_an_unbroken_one(folder, models, 
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("kind", ["ppo", "distill"])
+def test_a_continued_run_with_a_critic_or_a_teacher_equals_an_unbroken_one(folder, models, kind):
+    (folder / "two.py").write_text(TWO_REWARDS)
+    same = [f"base/{kind}", "launcher=local", f"model={{name: {models['tied']}, max_seq_len: 16}}", "trainer.lr=2e-3"]
+    same += ["data.train=problems.csv", "rollout={prompts_per_step: 8, max_new_tokens: 4}", f"generator.{SMALL_CACHE}"]
+    same += {
+        "ppo": ["env.name=two.py:digits", "algorithm.critic={warmup_steps: 1, lr: 1e-3}"],
+        "distill": [f"teacher.name={models['untied']}", f"teacher.{SMALL_CACHE}"],
+    }[kind]
+    succeed(*same, "steps=3"), succeed(*same, "steps=6"), succeed(*same, "steps=6", "run_dir=unbroken")
+    ours, theirs = (
+        [row[key] for row in metrics(folder / run) if row["step"] for key in ("loss", "grad_norm", FIGURE[kind])]
+        for run in (f"runs/{kind}", "unbroken")
+    )
+    assert ours == pytest.approx(theirs, rel=CLOSE, abs=CLOSE**2) and len(ours) == 18 and all(ours[-3:])
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("placement", ["split", "colocated"])
 def test_sft_validates_by_generating_and_by_its_loss(folder, models, placement):
     (folder / "test.jsonl").write_text(json.dumps({"prompt": "say 3", "answer": "3"}))
@@ -230,6 +252,9 @@ def test_each_source_has_its_own_teacher_and_needs_no_reward(folder, models):
         all("val_loss" in metrics(run.path)[at] for at in (0, 2))
         and not {"reward", "val_reward"} & metrics(run.path)[2].keys()
     )
+    for split in "train", "validation":
+        shown = command("rollouts", run.path, f"--split={split}").stdout
+        assert "no reward" in shown and "reward 0" not in shown
     assert command("replay", run.path, 2).returncode == 0
     assert metrics(run.path / "replay-2")[-1]["loss"] == pytest.approx(metrics(run.path)[-1]["loss"], rel=1e-5)
 
