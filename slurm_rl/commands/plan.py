@@ -69,5 +69,5 @@ def _text(result: dict[str, Any]) -> str:
         lines += [f"Proposed   {shlex.join(result['overrides'])}"]
     if "splits" in result:
         splits = [f"{one['step_s']:9,.1f} s with {shlex.join(one['overrides'])}" for one in result["splits"]]
-        lines += ["On the same nodes, fastest first:", *splits] if splits else ["Its GPUs have no split by nodes."]
+        lines += ["On the same nodes, fastest first:", *splits] if splits else ["It has no nodes to divide otherwise."]
     return "\n".join(lines + [f"Note       {note}" for note in result.get("notes", [])])

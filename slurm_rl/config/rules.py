@@ -10,6 +10,7 @@ from slurm_rl.config.placement import place
 from slurm_rl.config.sandbox import REPAIR
 from slurm_rl.config.schema import Config
 from slurm_rl.config.section import split_step
+from slurm_rl.config.streaming import early_work
 
 # Patterns for the engine options that would silently break the gradient, the sync or the guard, and what to do instead.
 _OWN_VLLM_OPTIONS = {
@@ -211,6 +212,12 @@ def _idle(config: Config) -> Problems:
             "algorithm.dynamic_sampling",
             "reward",
             "when nothing shapes the reward; remove it, or set algorithm.overlong_penalty",
+        ),
+        (
+            config.trainer.streaming and not (config.rollout.replay or config.evaluation or any(early_work(config))),
+            "trainer",
+            "streaming",
+            "here: no work is exact before the batch is complete, or the trainer has to wait for the GPUs; remove it",
         ),
         (
             not config.rollout.max_age,

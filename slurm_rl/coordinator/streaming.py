@@ -3,10 +3,9 @@
 import asyncio
 import itertools
 import time
-from typing import Literal
 
 from slurm_rl.config import Config
-from slurm_rl.config.placement import place
+from slurm_rl.config.streaming import Action, early_work
 from slurm_rl.coordinator.arrivals import Arrivals
 from slurm_rl.coordinator.batches import Batch
 from slurm_rl.coordinator.clock import Clock
@@ -22,24 +21,10 @@ LEAST_SHARE, MOST_SHARE = 1 / 16, 1 / 4
 # same packing later, when everything waits for it, and so has to fill its micro-batches.
 LEAST_MICRO_BATCHES = {"accumulate": 1 / 8, "score": 2}
 
-Action = Literal["accumulate", "score"]
-
 
 def streams(config: Config, *, own_gpus: bool) -> bool:
     """Whether the run's trainer gets parts of batches."""
     return (own_gpus if config.trainer.streaming is None else config.trainer.streaming) and any(early_work(config))
-
-
-def early_work(config: Config) -> list[Action | None]:
-    """For each update of a step, what is exact before the batch is complete: its gradient, or only its log-probs."""
-    algorithm, epochs = config.algorithm, config.trainer.ppo_epochs
-    if config.offline or config.rollout.replay or place(config).colocated or algorithm.critic or algorithm.advantage:
-        return []
-    # The batch's std can divide the gradient afterwards, unless the loss has a term that it does not divide.
-    scalable = not (algorithm.scales_by_batch and algorithm.trains_every_sample)
-    scored = algorithm.needs_reference or algorithm.max_logprob_error or epochs > 1
-    first: Action | None = "accumulate" if scalable and epochs == 1 else "score" if scored else None
-    return [first, *["score"] * (config.episodes_per_step // config.batch_size - 1)]  # type: ignore[list-item]
 
 
 class Streamer:

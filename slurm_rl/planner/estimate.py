@@ -79,6 +79,8 @@ def _check_fp8(config: Config, setting: Setting) -> None:
 def _assumptions(config: Config, setting: Setting, name: str | None, gib: float | None) -> list[str]:
     """What the reader has to know about the choice of cards."""
     notes = [f"The time that {', '.join(config.hosted)} will take is not included."] if config.hosted else []
+    if config.generator.draft:
+        notes += ["This is the plan without generator.draft, whose gain in time and use of memory are not estimated."]
     if config.trainer.epochs:
         notes += ["The data are on the hub, so trainer.epochs makes an unknown number of steps. For a cost, set steps."]
     for role, card in zip(ROLES[: 1 + config.generates], (setting.trains, setting.generates), strict=False):

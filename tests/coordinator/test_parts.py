@@ -7,11 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from slurm_rl.config import load_config
+from slurm_rl.config.streaming import early_work
 from slurm_rl.coordinator.batches import RolloutSource
 from slurm_rl.coordinator.clock import Clock, TimeIsUp
 from slurm_rl.coordinator.prefetch import Prefetcher
-from slurm_rl.coordinator.streaming import Streamer, early_work, streams
+from slurm_rl.coordinator.streaming import Streamer, streams
 from slurm_rl.data.tasks import Task
+from slurm_rl.errors import InputError
 from slurm_rl.rundir.attempt import Ending
 from slurm_rl.rundir.batch import read_batch, write_batch
 from slurm_rl.types import Episode, TrainingSample
@@ -118,6 +120,9 @@ def test_only_what_is_exact_is_done_early(overrides, expected):
     config = config_with(overrides.split())
     assert early_work(config) == expected
     assert streams(config, own_gpus=True) == any(expected) and not streams(config, own_gpus=False)
+    if not any(expected):
+        with pytest.raises(InputError, match=r"trainer\.streaming.*has no effect"):
+            config_with([*overrides.split(), "trainer.streaming=true"])
 
 
 def test_the_setting_overrules_whether_the_trainer_has_gpus_of_its_own():

@@ -148,7 +148,7 @@ def test_a_draft_that_cannot_work_is_refused_before_the_queue(tmp_path):
     eagle = drafts.save_eagle3(tmp_path / "eagle")
     named = f"generator.draft.name={eagle}"
     assert "has no multi-token head" in refusal(llama)
-    assert "does not exist" in refusal(llama, f"{named}-2")
+    assert "is no folder" in refusal(llama, f"{named}-2")
     assert "is not an EAGLE-3 head" in refusal(llama, f"generator.draft.name={llama}")
     assert "cannot draft for a glm4_moe" in refusal(glm, named)
     assert "generator.parallel.pp" in refusal(llama, named, "generator.gpus_per_node=2", "generator.parallel.pp=2")

@@ -452,3 +452,8 @@ def test_a_run_is_told_to_give_nodes_to_the_role_that_it_waited_for(
     assert best["step_s"] <= result["step_s"] * 1.0001 and best["overrides"][1] in [
         f"trainer.nodes={n}" for n in faster
     ]
+
+
+def test_plan_says_that_it_leaves_out_a_draft(plan):
+    plain, drafting = (plan("grpo-llama-h100", *own)[1]["notes"] for own in ([], ["generator.draft.name=a/b"]))
+    assert ["generator.draft" in one for one in drafting if one not in plain] == [True]
