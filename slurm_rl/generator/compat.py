@@ -60,6 +60,8 @@ def default_options(parser: Any, spec: ModelSpec | None, *, colocated: bool, fp8
         options |= {"enable_prefix_caching": False} if spec and spec.recurrent else {}
         if spec and spec.transformer.get("multi_latent_attention"):  # with AMX, its own choice takes no FP32 weights
             options["attention_backend"] = "CPU_MLA"
+            # Its kernel for plain RoPE misreads the slices of heads that latent attention gives it.
+            options["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
         return options
     if spec and spec.experts and (not fp8 or current_platform.has_device_capability(89)):  # older cards need Marlin
         options["moe_backend"] = "triton"

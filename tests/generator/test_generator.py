@@ -4,8 +4,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import families
+import tiny
+from rig import PROMPT, serving
+from slurm_rl.types import Sampling
 
 pytestmark = pytest.mark.engines
 
@@ -56,6 +60,17 @@ def test_a_cpu_with_amx_gets_the_latent_attention_that_takes_fp32(found):
     if "_mla" not in found:
         pytest.skip("needs the CPU build of vLLM")
     assert "amx_mla cpu_mla" in found
+
+
+@pytest.mark.long
+def test_latent_attention_without_yarn_has_the_logprobs_of_transformers(tmp_path):
+    plain = dict(rope_parameters={"rope_type": "default", "rope_theta": 10000.0})
+    config = tiny.save_config(tmp_path, families.save(tmp_path / "model", "deepseek_v3", **plain))
+    with serving(config, []) as rig:
+        rig.sync(families.as_sent("deepseek_v3", (model := families.model("deepseek_v3", 1, **plain)).state_dict()))
+        (reply,) = rig.all([rig.replicas[0].generate(PROMPT, Sampling(24, 1.0, [], seed=1))])
+    gaps = (tiny.reply_logprobs(model, PROMPT, list(reply.tokens)) - torch.tensor(reply.logprobs)).abs()
+    assert gaps.median() < 0.03 if torch.cuda.is_available() else gaps.max() < 1e-4
 
 
 def test_an_output_that_waits_to_be_sent_is_not_overwritten_by_the_next(found):
