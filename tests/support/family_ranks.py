@@ -29,7 +29,7 @@ def joined(policy, case):
     alone, passes = [found.cpu() for one in batches for found in policy.logprobs([one])], []
     policy.models[0].register_forward_hook(lambda *_: passes.append(None))
     together = [found.cpu() for found in policy.logprobs(batches)]
-    return {"error": None, "alone": alone, "together": together, "passes": len(passes)}
+    return {"error": None, "weights": {}, "alone": alone, "together": together, "passes": len(passes)}
 
 
 def run(case, ranks, folder):

@@ -67,10 +67,8 @@ def test_steps_in_which_one_rank_ran_short_equal_those_of_an_undisturbed_run(roo
             assert [ours[key] for key in keys] == pytest.approx([theirs[key] for key in keys], rel=1e-3, abs=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("layout", "attempts"),
-    [("", 1), pytest.param("trainer.gpus_per_node=2 trainer.parallel.tp=2", 2, marks=pytest.mark.long)],
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("layout", "attempts"), [("", 1), ("trainer.gpus_per_node=2 trainer.parallel.tp=2", 2)])
 def test_a_run_goes_on_with_the_size_that_fitted(config, run, layout, attempts):
     """Ranks that divide a model cannot leave a pass, so there the next attempt takes the smaller size."""
     overrides = ["steps=3", "trainer.micro_batch_tokens=null", "rollout.prompts_per_step=16", "checkpoint.every=1"]

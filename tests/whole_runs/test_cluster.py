@@ -22,8 +22,6 @@ from jobs import (
 from slurm_rl import slurm
 from slurm_rl.rundir.run import RunDir
 
-EVERY_SLURM = ["sid", *(pytest.param(one, marks=pytest.mark.long) for one in ("trixie", "installed"))]
-
 
 def assert_hosts_are_apart(cluster):
     """What the tests on this cluster rely on to show anything."""
@@ -37,7 +35,8 @@ def assert_hosts_are_apart(cluster):
 
 
 @pytest.mark.engines
-@pytest.mark.parametrize("cluster", EVERY_SLURM, indirect=True)
+@pytest.mark.long
+@pytest.mark.parametrize("cluster", ["sid", "trixie", "installed"], indirect=True)
 def test_a_heterogeneous_job_trains_across_three_hosts_and_is_requeued(cluster, cluster_config):
     assert_hosts_are_apart(cluster)
     run = cluster.home / "run"
@@ -58,6 +57,7 @@ def test_a_heterogeneous_job_trains_across_three_hosts_and_is_requeued(cluster, 
     until(lambda: slurm.ask(*accounted).split() == [f"{hosts.USER}|COMPLETED"] * 2, 60)
 
 
+@pytest.mark.long
 def test_a_supervisor_that_returns_from_a_frozen_host_leaves_its_successor_alone(cluster, cluster_config):
     run = cluster.home / "run"
     cluster.launch(cluster_config, *ONE_AND_ONE, *with_fault("idle"), "launcher.sbatch.no-requeue=true").communicate()

@@ -214,7 +214,8 @@ def test_a_users_own_family_trains_adapters_colocated_and_outlives_its_replica(c
     assert max(errors(run)) < (1.1 if torch.cuda.is_available() else 1.001) and metrics(run)[-1]["kl"] > 1e-3
 
 
-@pytest.mark.parametrize("reader", ["pipe", pytest.param("terminal", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("reader", ["pipe", "terminal"])
 def test_a_run_is_saved_although_the_reader_of_its_output_has_gone(config, run, reader):
     ours, theirs = os.pipe() if reader == "pipe" else os.openpty()
     as_in_a_terminal = ["env", "--default-signal=INT"]  # a shell's background jobs ignore it, and so would the launch

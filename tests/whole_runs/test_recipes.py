@@ -19,7 +19,7 @@ from slurm_rl.models.layout import check_layout, quantized
 from slurm_rl.report import table
 from slurm_rl.slurm.sbatch import batch_script
 
-ALWAYS = "grpo-llama-3.1-8b-2n8g-async", "grpo-qwen3-30b-a3b-4n8g"  # the other miniatures are `long`
+ALWAYS = "grpo-qwen3-30b-a3b-4n8g"  # the other miniatures are `long`
 TABLE = ROOT.parent / "shared" / "data" / "published-runs.csv"
 
 
@@ -140,7 +140,7 @@ def miniature(recipe, model, digits):
 
 @pytest.mark.engines
 @pytest.mark.miniatures
-@pytest.mark.parametrize("name", [pytest.param(one, marks=[pytest.mark.long] * (one not in ALWAYS)) for one in RECIPES])
+@pytest.mark.parametrize("name", [pytest.param(one, marks=[pytest.mark.long] * (one != ALWAYS)) for one in RECIPES])
 def test_a_miniature_trains_two_steps_and_meets_the_recipes_criteria(name, config, run, tmp_path):
     recipe = load_config(RECIPES[name])
     if "fp8" in name and not torch.cuda.is_available():

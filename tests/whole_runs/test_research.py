@@ -127,6 +127,7 @@ def test_an_evaluation_of_all_checkpoints_has_no_trainer_and_repeats_the_runs_va
     assert "is an evaluation" in command("report", evaluation.path, f"--out={evaluation.path}/page.html").stderr
 
 
+@pytest.mark.long
 def test_a_branch_with_the_same_settings_repeats_its_origin_and_the_report_shows_its_lineage(parent, tmp_path):
     succeed(*parent.arguments, f"--from={parent.path}:2")
     branch = parent.path.with_name("run-from-2")
