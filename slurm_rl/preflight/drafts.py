@@ -44,7 +44,7 @@ def check_draft(config: Config, model: Path, spec: ModelSpec, *, fetch: bool) ->
 
 def _folder(name: str) -> Path:
     if not (is_hub_name(name) or os.path.isdir(name)):
-        raise InputError(f"{KEY} = {name}: is no folder; give a folder, or a hub name of the form owner/name")
+        raise InputError(f"{KEY} = {name}: is no folder; give one, or a hub name of the form owner/name")
     folder = fetch_model(name, key=KEY).resolve()
     if not any(folder.glob("model.safetensors*")):
         raise InputError(f"{KEY} = {name}: has no model.safetensors; save its weights in that format, in a folder")
